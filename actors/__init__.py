@@ -1,0 +1,1 @@
+"""Build and step environments, choose actions, cut segments and evaluate policies."""

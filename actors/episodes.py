@@ -1,0 +1,33 @@
+"""Add up rewards into episodes, across the edges of segments."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from callboard.core.messages import Segment
+
+
+class Episode(NamedTuple):
+    env: int
+    total_reward: float
+    length: int
+
+
+class Episodes:
+    """The return and length so far of each environment's current episode."""
+
+    def __init__(self, envs: int) -> None:
+        self.returns, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
+
+    def finished_in(self, segment: Segment) -> list[Episode]:
+        """The episodes that end in `segment`, earliest first."""
+        returns = self.returns + np.where(segment.valid, segment.rewards, 0).cumsum(0)
+        lengths = self.lengths + segment.valid.cumsum(0)
+        spent_return, spent_length = np.zeros_like(self.returns), np.zeros_like(self.lengths)
+        episodes = []
+        for t, row in np.argwhere(segment.terminated | segment.truncated).tolist():
+            total, length = returns[t, row] - spent_return[row], lengths[t, row] - spent_length[row]
+            episodes.append(Episode(segment.first_env + row, float(total), int(length)))
+            spent_return[row], spent_length[row] = returns[t, row], lengths[t, row]
+        self.returns, self.lengths = returns[-1] - spent_return, lengths[-1] - spent_length
+        return episodes

@@ -1,0 +1,165 @@
+"""Find the environment that a user named, and learn its spaces."""
+
+import contextlib
+import difflib
+import functools
+import importlib
+import importlib.util
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from callboard.core.errors import InputError
+from callboard.core.spaces import ActionMap, Spaces
+
+Env = gymnasium.Env[Any, Any]
+Vector = VectorEnv[Any, Any, Any]
+EXTRAS = ("atari", "box2d", "mujoco")
+OPENING_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to build an environment in any process. It holds the registration itself, since workers lack it."""
+
+    name: str
+    make: Callable[[], Env]
+    make_vector: Callable[[int], Vector] | None = None
+
+    def spaces(self, native: bool) -> Spaces:
+        with self._one(native) as env:
+            if isinstance(env, VectorEnv):
+                return Spaces.describe(env.single_observation_space, env.single_action_space)
+            return Spaces.describe(env.observation_space, env.action_space)
+
+    def repeats(self, native: bool, spaces: Spaces) -> bool:
+        """Whether two environments with one seed begin alike. One that can't begin at all is refused."""
+        return self._opening(native, spaces) == self._opening(native, spaces)
+
+    def _opening(self, native: bool, spaces: Spaces) -> list[bytes]:
+        """The observations and rewards of an episode's first steps."""
+        actions = ActionMap(spaces.action)(spaces.blank_actions(1))
+        seen: list[bytes] = []
+        with self._one(native) as env:
+            observation, _ = env.reset(seed=0)
+            reward: Any = 0.0
+            for _ in range(OPENING_STEPS):
+                for leaf in spaces.observation:
+                    array = np.asarray(leaf.pick(observation), leaf.dtype)
+                    if array.shape[native:] != leaf.shape:
+                        raise InputError(
+                            f"{self.name}: {leaf.label} has shape {array.shape[native:]}, "
+                            f"and its space says {leaf.shape}."
+                        )
+                    seen.append(array.tobytes() + np.asarray(reward).tobytes())
+                observation, reward, terminated, truncated, _ = env.step(actions if native else actions[0])
+                if terminated or truncated:
+                    break
+        return seen
+
+    @contextlib.contextmanager
+    def _one(self, native: bool) -> Iterator[Env | Vector]:
+        with _blame(self.name):
+            env = self.make_vector(1) if native and self.make_vector else self.make()
+            if not isinstance(env, VectorEnv if native else gymnasium.Env):
+                raise InputError(f"{self.name} gave a {type(env).__name__}. It must give one gymnasium.Env.")
+            with contextlib.closing(env):
+                yield env
+
+
+def find(env: str | Callable[[], Env]) -> Source:
+    """Resolve a Gymnasium id, `module:Id-v0`, `module:factory` or a callable."""
+    if callable(env):
+        named = env if hasattr(env, "__qualname__") else type(env)
+        return Source(f"{named.__module__}:{named.__qualname__}", env)
+    if not isinstance(env, str):
+        raise InputError(f"env must be a name, or a function that makes an environment; got {env!r}.")
+    module, _, name = env.rpartition(":")
+    if module:
+        _search_current_folder()
+        with _blame(env):
+            imported = importlib.import_module(module)
+        if name not in gymnasium.registry and hasattr(imported, name):
+            return Source(env, pkgutil.resolve_name(env))
+    elif name.startswith("ALE/") or "NoFrameskip" in name:
+        with _blame(env, extra="atari"):
+            importlib.import_module("ale_py")
+    return _registered(env, _spec(name))
+
+
+def refuse_foreign_code(env: str, beside: Path | None = None) -> None:
+    """A name read from a file may import a module of the current folder, and no other.
+
+    A policy file's neighbours came with it, so for a name from there, the folder `beside` is out as well.
+    """
+    if ":" not in env:
+        return
+    _search_current_folder()
+    top = env.partition(":")[0].partition(".")[0]
+    found = importlib.util.find_spec(top) if top.isidentifier() and top != "__main__" else None
+    places = (
+        [Path(place) for place in found.submodule_search_locations or [found.origin or "/"]] if found else []
+    )
+    if not places or any(
+        place.parent != Path.cwd() or (beside and beside.resolve() in (place, place.parent))
+        for place in places
+    ):
+        raise InputError(
+            f"The stored environment {env!r} is not a module of your own in the current folder. "
+            "To run its code, name it with --env."
+        )
+
+
+def _search_current_folder() -> None:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # Last, so that a stray file can't shadow a library.
+
+
+def _spec(name: str) -> EnvSpec:
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    versions = [spec.id for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
+    nearest = versions[-1:] or difflib.get_close_matches(name, gymnasium.registry, n=1)
+    remedy = (
+        f"Did you mean {nearest[0]}?"
+        if nearest
+        else "Name its module too, as module:Id-v0 or module:factory."
+    )
+    raise InputError(f"Unknown environment {name!r}. {remedy}")
+
+
+def _registered(name: str, spec: EnvSpec) -> Source:
+    make = functools.partial(gymnasium.make, spec, disable_env_checker=True)
+    if spec.vector_entry_point is None or spec.additional_wrappers:
+        return Source(name, make)
+    # Atari's vector form would clip the rewards, and reported returns are the game's own.
+    options = {"reward_clipping": False} if str(spec.vector_entry_point).startswith("ale_py") else {}
+    return Source(name, make, functools.partial(gymnasium.make_vec, spec, **options))
+
+
+@contextlib.contextmanager
+def _blame(name: str, extra: str = "") -> Iterator[None]:
+    """Turn whatever the user's environment raises into one line that says where."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        extra = extra or next((each for each in EXTRAS if f"gymnasium[{each}]" in str(error)), "")
+        if extra:
+            raise InputError(
+                f"{name} needs the {extra} extra. In Callboard's folder, run: pip install '.[{extra}]'"
+            ) from error
+        raise InputError(f"{name} can't be imported: {error}. Check the name, or install it.") from error
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise InputError(f"{name} failed at {frame.filename}:{frame.lineno}: {error!r}") from error

@@ -1,0 +1,157 @@
+"""Gymnasium spaces as plain data, so that a stored policy needs no environment.
+
+An observation travels as a list of arrays, one for each leaf of its space, in the leaf's own dtype.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from callboard.core.errors import InputError
+
+if TYPE_CHECKING:
+    import gymnasium
+
+Array = NDArray[Any]
+Path = tuple[str | int, ...]
+SMALLEST_IMAGE = 36  # The Nature CNN leaves nothing of a smaller one.
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a space.
+
+    `low` and `high` are flat and inclusive. Discrete, MultiDiscrete and MultiBinary are all choices among
+    the whole numbers between them. Real observations and images keep no bounds, since nothing reads them.
+    """
+
+    path: Path
+    kind: Literal["real", "image", "choice"]
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def options(self) -> list[int]:
+        """How many values each component of a choice has."""
+        return [int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True)]
+
+    @property
+    def label(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    def pick(self, observation: Any) -> Any:
+        for key in self.path:
+            observation = observation[key]
+        return observation
+
+    def unusable(self, values: Array) -> Array:
+        """Which of `[..., *shape]` are not finite, or not among the choices: `[...]`."""
+        flat = values.reshape(*values.shape[: values.ndim - len(self.shape)], self.size)
+        if self.kind == "choice":
+            return np.asarray(((flat < self.low) | (flat > self.high)).any(-1))
+        if values.dtype.kind != "f":
+            return np.zeros(flat.shape[:-1], bool)
+        return np.asarray(~np.isfinite(flat).all(-1))
+
+
+@dataclass(frozen=True)
+class Spaces:
+    observation: tuple[Leaf, ...]
+    action: Leaf
+
+    @classmethod
+    def describe(cls, observation: "gymnasium.Space[Any]", action: "gymnasium.Space[Any]") -> Self:
+        leaves = tuple(_leaves(observation, "observation"))
+        actions = list(_leaves(action, "action"))
+        if not leaves:
+            raise InputError(f"The observation space {observation} is empty. A policy needs an input.")
+        if len(actions) != 1 or actions[0].path:
+            raise InputError(f"The action space {action} is nested. Wrap it into one Box or MultiDiscrete.")
+        return cls(leaves, actions[0])
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        def leaf(fields: dict[str, Any]) -> Leaf:
+            return Leaf(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
+
+        return cls(tuple(map(leaf, data["observation"])), leaf(data["action"]))
+
+    def blank_observations(self, *leading: int) -> list[Array]:
+        """Valid observations of no meaning, `[*leading, ...]` for each leaf."""
+        arrays = [np.zeros((*leading, *leaf.shape), leaf.dtype) for leaf in self.observation]
+        for leaf, array in zip(self.observation, arrays, strict=True):
+            if leaf.kind == "choice":
+                array[...] = np.reshape(leaf.low, leaf.shape)
+        return arrays
+
+    def blank_actions(self, *leading: int) -> Array:
+        """Actions as a network gives them, `[*leading, D]`: indices of options, or unbounded reals."""
+        return np.zeros(
+            (*leading, self.action.size), np.int64 if self.action.kind == "choice" else np.float32
+        )
+
+
+class ActionMap:
+    """From a network's actions, `[N, D]`, to actions that the environment's space contains, `[N, *shape]`.
+
+    Each bounded real dimension is stretched from [−1, 1] onto its own range.
+    """
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.shape, self.dtype = (-1, *leaf.shape), np.dtype(leaf.dtype)
+        self.is_choice = leaf.kind == "choice"
+        self.low, self.high = np.array(leaf.low), np.array(leaf.high)
+        # Some environments write "unbounded" as the largest float.
+        bounded = (np.abs(self.low) < 1e15) & (np.abs(self.high) < 1e15)
+        low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
+        self.scale = (high - low) / 2
+        self.centre = np.clip((high + low) / 2, self.low, self.high)
+
+    def __call__(self, actions: Array) -> Array:
+        if self.is_choice:
+            mapped = actions + self.low
+        else:
+            mapped = np.minimum(np.maximum(actions * self.scale + self.centre, self.low), self.high)
+            if self.dtype.kind != "f":
+                mapped = mapped.round()
+        return np.asarray(mapped, self.dtype).reshape(self.shape)
+
+
+def _leaves(space: "gymnasium.Space[Any]", role: str, path: Path = ()) -> Iterator[Leaf]:
+    from gymnasium import spaces
+
+    def leaf(kind: Any, *bounds: Any) -> Leaf:
+        shape = tuple(map(int, space.shape or ()))
+        flat = (tuple(np.broadcast_to(bound, shape).ravel().tolist()) for bound in bounds)
+        return Leaf(path, kind, shape, np.dtype(space.dtype).name, *flat)
+
+    match space:
+        case spaces.Dict() | spaces.Tuple():
+            for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+                yield from _leaves(part, role, (*path, key))
+        case spaces.Discrete():
+            yield leaf("choice", space.start, int(space.start) + int(space.n) - 1)
+        case spaces.MultiDiscrete():
+            yield leaf("choice", space.start, space.start.astype(np.int64) + space.nvec - 1)
+        case spaces.MultiBinary():
+            yield leaf("choice", 0, 1)
+        case spaces.Box() if role == "action":
+            yield leaf("real", space.low, space.high)
+        case spaces.Box():
+            sides = sorted(space.shape)[-2:] if len(space.shape) in (2, 3) else [0]
+            yield leaf("image" if space.dtype == np.uint8 and min(sides) >= SMALLEST_IMAGE else "real")
+        case _:
+            raise InputError(
+                f"The {role} space holds a {type(space).__name__}, which has no fixed array form. "
+                "Wrap the environment so that it uses Box, Discrete, MultiDiscrete or MultiBinary."
+            )

@@ -1,0 +1,1 @@
+"""The update engine, and one file for each algorithm."""

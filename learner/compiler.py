@@ -1,0 +1,104 @@
+"""Compile a function of tensors whole: forward, backward and optimiser in one program.
+
+On a CPU the program is a shared library made by AOTInductor. Calling it costs no Python, and a later run
+loads it from the cache without starting the compiler's own machinery.
+"""
+
+import contextlib
+import hashlib
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from callboard.core import machine
+
+Program = Callable[[list[Tensor]], list[Tensor]]
+
+OPTIONS: dict[str, Any] = {
+    "cpp.threads": 1,
+    "compile_threads": 1,  # No pool of helper processes.
+    "aot_inductor.precompile_headers": False,  # They cost more than one compilation gains.
+}
+# Round figures for a small network on one core. A timer here would make the weights depend on luck.
+COMPILE_SECONDS = 15
+SAVED_PER_UPDATE, SAVED_PER_ROW = 1e-3, 1e-6
+
+
+class CannotCompile(Exception):
+    """The message completes "Training uncompiled, because ..."."""
+
+
+def pays(updates: int, rows: int) -> bool:
+    """Whether `updates` updates on batches of `rows` win back a compilation with cold caches."""
+    return updates * (SAVED_PER_UPDATE + SAVED_PER_ROW * rows) > COMPILE_SECONDS
+
+
+def build(function: Program, inputs: list[Tensor]) -> Program:
+    """`function`, for tensors with the shapes of `inputs`."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # The tracer would take two inputs that are the same tensor for one.
+    inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+    try:
+        get_cpp_compiler()
+        with warnings.catch_warnings(action="ignore"):
+            graph = make_fx(
+                lambda *args: function(list(args)), tracing_mode="fake", _allow_non_fake_inputs=True
+            )(*inputs)
+            return _for_gpu(graph, inputs) if inputs[0].is_cuda else _for_cpu(graph, inputs)
+    except InvalidCxxCompiler as error:
+        raise CannotCompile("there is no C++ compiler. Install g++ for several times the speed.") from error
+    except (RuntimeError, OSError) as error:
+        raise CannotCompile(f"the compiler failed: {str(error).strip().splitlines()[0]}") from error
+
+
+def _for_gpu(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Program:
+    compiled = torch.compile(graph, fullgraph=True, dynamic=False, options={"deterministic": True})
+    compiled(*inputs)  # This call is the one that compiles.
+    return lambda tensors: list(compiled(*tensors))
+
+
+def _for_cpu(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Program:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    library = Path(cache_dir(), "callboard", f"{_key(graph, inputs)}.so")
+    if not library.exists():
+        library.parent.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            options = OPTIONS | {"aot_inductor.output_path": f"{scratch}/step.so"}
+            try:
+                made = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
+            except KeyboardInterrupt:
+                _end_compilers(scratch)
+                raise
+            Path(str(made)).replace(library)  # Atomic, so runs that share the cache never see half a file.
+    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)
+    return runner.run
+
+
+def _key(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> str:
+    """A digest of all that the library's code depends on."""
+    constants = [getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr")]
+    layouts = [(tensor.dtype, tensor.shape) for tensor in inputs + constants]
+    digest = hashlib.sha256(
+        repr((graph.code, layouts, OPTIONS, machine.processor(), torch.__version__)).encode()
+    )
+    for constant in constants:
+        digest.update(constant.detach().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _end_compilers(scratch: str) -> None:
+    """An interrupted g++ leaves its own child running, on a file in our scratch folder."""
+    for process in psutil.process_iter(["cmdline"]):
+        if any(argument.startswith(scratch) for argument in process.info["cmdline"] or ()):
+            with contextlib.suppress(psutil.Error):
+                process.kill()

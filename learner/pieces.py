@@ -1,0 +1,90 @@
+"""The pieces that an algorithm's step is written with. Each is a pure function of flat parameter vectors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+
+class Flat:
+    """A module as a function of one vector, so that clipping and Adam are each a single pass."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+
+    def __call__(self, parameters: Tensor, *args: Any) -> Any:
+        return torch.func.functional_call(self.module, self._split(parameters), args)
+
+    def read(self) -> Tensor:
+        """The module's own parameters."""
+        return nn.utils.parameters_to_vector(self.module.parameters()).detach()
+
+    @torch.no_grad()
+    def write(self, parameters: Tensor) -> None:
+        for own, value in zip(self.module.parameters(), self._split(parameters).values(), strict=True):
+            own.copy_(value)
+
+    def _split(self, parameters: Tensor) -> dict[str, Tensor]:
+        parts = parameters.split([shape.numel() for shape in self.shapes.values()])
+        return {
+            name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+
+
+def gradient(loss: Callable[[Tensor], tuple[Tensor, T]], parameters: Tensor) -> tuple[Tensor, T]:
+    """The gradient of `loss(parameters)[0]`, and whatever `loss` returns beside it."""
+    with torch.enable_grad():
+        leaf = parameters.detach().requires_grad_()
+        value, extras = loss(leaf)
+        return torch.autograd.grad(value, leaf)[0], extras
+
+
+def clip_norm(gradients: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    """The gradients, shrunk to a norm of `limit` unless that is 0, and their norm before."""
+    norm = gradients.square().sum().sqrt()
+    return gradients * (limit / (norm + 1e-6)).clamp(max=1) if limit else gradients, norm
+
+
+class Adam(NamedTuple):
+    """Parameters with their optimiser's state (Kingma and Ba, 2015)."""
+
+    parameters: Tensor
+    mean: Tensor
+    square: Tensor
+    steps: Tensor
+
+    @classmethod
+    def start(cls, parameters: Tensor) -> Self:
+        return cls(
+            parameters, torch.zeros_like(parameters), torch.zeros_like(parameters), parameters.new_zeros(())
+        )
+
+    def step(
+        self,
+        gradients: Tensor,
+        rate: Tensor,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        epsilon: float = 1e-8,
+    ) -> "Adam":
+        steps = self.steps + 1
+        mean = betas[0] * self.mean + (1 - betas[0]) * gradients
+        square = betas[1] * self.square + (1 - betas[1]) * gradients.square()
+        corrections = 1 / (1 - torch.stack([beta**steps for beta in betas]))
+        change = mean * (rate * corrections[0]) / ((square * corrections[1]).sqrt() + epsilon)
+        return Adam(self.parameters - change, mean, square, steps)
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean over the rows where `mask` is 1. Padding has 0, and must itself be finite."""
+    return (values * mask).sum() / mask.sum()
+
+
+def standardise(values: Tensor, mask: Tensor) -> Tensor:
+    """Zero mean and unit population deviation. Equal values, or a single one, give zeros."""
+    centred = values - masked_mean(values, mask)
+    return centred / (masked_mean(centred.square(), mask).sqrt() + 1e-8)

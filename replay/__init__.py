@@ -1,0 +1,1 @@
+"""Buffers between the actors and the learner. Nothing here loads torch."""

@@ -1,0 +1,1 @@
+"""Run actors, buffer and learner together, on Ray or in one process."""

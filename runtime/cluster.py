@@ -1,0 +1,167 @@
+"""Start a private Ray cluster or join the user's, and host processes on it."""
+
+import contextlib
+import logging
+import os
+import re
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from callboard.core.errors import InputError, RunError
+from callboard.runtime.hosts import Pending, Process
+
+
+def local_cpus() -> int:
+    """Ray reads a container's quota, and ignores the affinity mask."""
+    from ray._private.utils import get_num_cpus
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(int(get_num_cpus(override_docker_cpu_warning=True)), allowed), 1)
+
+
+def connected() -> bool:
+    import ray
+
+    return bool(ray.is_initialized())
+
+
+@contextlib.contextmanager
+def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """A cluster on loopback alone, which asks nothing of any other host. `meanwhile` runs while it starts.
+
+    Ray's dashboard process asks the cloud metadata addresses where it is, even when it is switched off, and
+    no public option keeps it from starting. `mock.patch` fails loudly if these private names ever vanish.
+    """
+    import ray
+
+    environment = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what selects loopback.
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.node.Node.start_monitor"),
+        tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder,  # Short, for its socket paths.
+        _session(
+            meanwhile,
+            address="local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            include_dashboard=False,
+            _temp_dir=folder,
+        ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[None]:
+    if host_and_port := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address):
+        try:  # Ray would keep trying for minutes.
+            socket.create_connection((host_and_port[1], int(host_and_port[2])), timeout=10).close()
+        except (OSError, OverflowError) as error:
+            raise InputError(f"No Ray cluster answers at {address} ({error}). Check --address.") from error
+    elif address != "auto":
+        raise InputError(f"address must be HOST:PORT of a Ray head, or auto; got {address!r}.")
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_session(lambda: None, address=address))
+        except Exception as error:
+            raise InputError(f"Can't join the Ray cluster at {address}: {error}") from error
+        yield
+
+
+@contextlib.contextmanager
+def _session(meanwhile: Callable[[], object], **options: Any) -> Iterator[None]:
+    """Ray starts on a thread of its own, where it leaves our signal handlers alone.
+
+    That thread must live until the shutdown, because Linux ends Ray's processes with the thread that made them.
+    """
+    import ray
+
+    with (
+        mock.patch(
+            "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False
+        ),  # It uploads the folder.
+        ThreadPoolExecutor(1, "ray") as thread,
+    ):
+        try:
+            starting = thread.submit(ray.init, logging_level=logging.ERROR, **options)
+            meanwhile()
+            starting.result()
+            yield
+        finally:
+            thread.submit(_shut_down).result()
+
+
+def _shut_down() -> None:
+    """Disconnect. Of a cluster that we started, also end the workers and agents, which would linger."""
+    import ray
+
+    node, stragglers = ray._private.worker._global_node, []
+    for raylet in node.all_processes.get("raylet", ()) if node else ():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            stragglers += psutil.Process(raylet.process.pid).children(recursive=True)
+    ray.shutdown()
+    for process in stragglers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+class RayHost:
+    """Hosts processes on the cluster that this process is connected to, until `close`."""
+
+    def __init__(self, cpus: int | None = None) -> None:
+        import ray
+
+        self._resources = ray.available_resources()
+        self._cpus = cpus or int(self._resources.get("CPU", 0))
+        self._handles: list[Any] = []
+
+    def cpus(self) -> int:
+        return self._cpus
+
+    def has_gpu(self) -> bool:
+        return bool(self._resources.get("GPU", 0) >= 1)
+
+    def start(self, cls: type, *, cpus: int, gpus: int = 0, threads: int = 1) -> Process:
+        import ray
+
+        remote: Any = ray.remote(
+            num_cpus=cpus, num_gpus=gpus, max_concurrency=threads, enable_task_events=False
+        )(cls)
+        self._handles.append(remote.remote())
+        return _RayProcess(self._handles[-1], cls.__name__)
+
+    def close(self) -> None:
+        import ray
+
+        for handle in self._handles:
+            ray.kill(handle)
+
+
+class _RayProcess:
+    def __init__(self, handle: Any, name: str) -> None:
+        self.handle, self.name = handle, name
+
+    def call(self, method: str, *args: Any) -> Pending:
+        return getattr(self.handle, method).remote(*args)
+
+    def result(self, pending: Pending) -> Any:
+        import ray
+
+        try:
+            return ray.get(pending)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, RunError | InputError):
+                raise cause from None
+            raise RunError(f"{self.name} failed: {error}") from None
