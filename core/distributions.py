@@ -26,7 +26,7 @@ class Categorical(nn.Module):
         self.noise_shape: tuple[int, ...] = (len(options), max(options))
         self.width = math.prod(self.noise_shape)
         self.padded = min(options) < max(options)
-        possible = torch.arange(max(options)) < torch.tensor(options)[:, None]
+        possible = torch.from_numpy(np.arange(max(options)) < np.array(options)[:, None])
         self.register_buffer("possible", possible, persistent=False)
 
     def noise(self, generator: np.random.Generator, *leading: int) -> Array:

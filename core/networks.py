@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -67,7 +68,7 @@ class OneHot(nn.Module):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         *starts, self.width = itertools.accumulate(leaf.options, initial=0)
-        self.register_buffer("offsets", torch.tensor(starts) - torch.tensor(leaf.low), persistent=False)
+        self.register_buffer("offsets", torch.from_numpy(np.subtract(starts, leaf.low)), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
         places = values.reshape(-1, len(self.offsets)).long() + self.offsets

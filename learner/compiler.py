@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from callboard.core import machine
+from callboard.learner import products
 
 Program = Callable[[list[Tensor]], list[Tensor]]
 
@@ -24,6 +25,7 @@ OPTIONS: dict[str, Any] = {
     "cpp.threads": 1,
     "compile_threads": 1,  # No pool of helper processes.
     "aot_inductor.precompile_headers": False,  # They cost more than one compilation gains.
+    "pattern_matcher": False,  # Its fusions of oneDNN's product take constant weights alone.
 }
 # Round figures for a small network on one core. A timer here would make the weights depend on luck.
 COMPILE_SECONDS = 15
@@ -47,17 +49,22 @@ def build(function: Program, inputs: list[Tensor]) -> Program:
 
     # The tracer would take two inputs that are the same tensor for one.
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+    on_gpu = inputs[0].is_cuda
+    trace = make_fx(
+        lambda *tensors: function(list(tensors)),
+        decomposition_table={} if on_gpu else products.decompositions(),
+        tracing_mode="fake",
+        _allow_non_fake_inputs=True,
+    )
     try:
         get_cpp_compiler()
         with warnings.catch_warnings(action="ignore"):
-            graph = make_fx(
-                lambda *args: function(list(args)), tracing_mode="fake", _allow_non_fake_inputs=True
-            )(*inputs)
-            return _for_gpu(graph, inputs) if inputs[0].is_cuda else _for_cpu(graph, inputs)
+            return (_for_gpu if on_gpu else _for_cpu)(trace(*inputs), inputs)
     except InvalidCxxCompiler as error:
         raise CannotCompile("there is no C++ compiler. Install g++ for several times the speed.") from error
-    except (RuntimeError, OSError) as error:
-        raise CannotCompile(f"the compiler failed: {str(error).strip().splitlines()[0]}") from error
+    except Exception as error:  # The step has already run eagerly, so the fault is not in it.
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise CannotCompile(f"the compiler failed ({cause}).") from error
 
 
 def _for_gpu(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Program:
@@ -75,7 +82,8 @@ def _for_cpu(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Program:
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             options = OPTIONS | {"aot_inductor.output_path": f"{scratch}/step.so"}
             try:
-                made = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
+                with products.lowered():
+                    made = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
             except KeyboardInterrupt:
                 _end_compilers(scratch)
                 raise
