@@ -138,12 +138,28 @@ def _spec(name: str) -> EnvSpec:
 
 
 def _registered(name: str, spec: EnvSpec) -> Source:
-    make = functools.partial(gymnasium.make, spec, disable_env_checker=True)
+    make = functools.partial(_make, spec)
     if spec.vector_entry_point is None or spec.additional_wrappers:
         return Source(name, make)
     # Atari's vector form would clip the rewards, and reported returns are the game's own.
-    options = {"reward_clipping": False} if str(spec.vector_entry_point).startswith("ale_py") else {}
+    is_atari = str(spec.vector_entry_point).startswith("ale_py")
+    options: dict[str, Any] = {"reward_clipping": False} if is_atari else {}
     return Source(name, make, functools.partial(gymnasium.make_vec, spec, **options))
+
+
+def _make(spec: EnvSpec) -> Env:
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
+        importlib.import_module("gymnasium.envs.mujoco")  # It says which extra is missing.
+        import mujoco
+
+        # MuJoCo would repeat each warning for every environment, and log it in the current folder.
+        mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or _warn_once)
+    return gymnasium.make(spec, disable_env_checker=True)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    print(f"MuJoCo: {message}", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def train(
     source = sources.find(env)
 
     values = configuration.preset(chosen.name, source.name) | stored | given(chosen) | settings
-    groups = [(cls, declared(cls)) for cls in (type(chosen), Experiment, Placement)]
+    groups: list[Any] = [(cls, declared(cls)) for cls in (type(chosen), Experiment, Placement)]
     refuse_unknown(values, [name for _, fields in groups for name in fields])
     resolved, experiment, placement = (
         cls(**{name: values[name] for name in fields if name in values}) for cls, fields in groups

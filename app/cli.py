@@ -41,7 +41,7 @@ def _train(argv: Sequence[str]) -> None:
     algorithm = config.algorithm_class(chosen["algorithm"])
     parser = _Parser(
         f"callboard train {algorithm.name}",
-        f"{algorithm.__doc__} Flags beat --config, which beats the environment's preset, which beats these defaults.",
+        f"{algorithm.__doc__} Flags beat --config, then comes the environment's preset, then these defaults.",
     )
     parser.add_argument(
         "--config", metavar="FILE", help="a TOML file of settings, such as a run's config.toml"
@@ -90,7 +90,7 @@ class _Parser(argparse.ArgumentParser):
     def add_settings(self, cls: Any, title: str) -> None:
         group = self.add_argument_group(title)
         for name, field in declared(cls).items():
-            options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(field.type, name.upper())}
+            options: dict[str, Any] = {"metavar": "N" if field.type in (int, float) else name.upper()}
             default = field.default
             if field.type is bool:
                 options = {"action": argparse.BooleanOptionalAction}

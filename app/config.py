@@ -1,4 +1,4 @@
-"""Gather a run's settings. Keywords and flags beat the file, which beats the preset, which beats the defaults."""
+"""Where settings come from, beside flags and keywords: config files and presets."""
 
 import importlib.resources
 import pkgutil

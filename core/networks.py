@@ -88,20 +88,23 @@ class Pixels(nn.Module):
         return values.reshape(-1, *self.stored).permute(0, *(axis + 1 for axis in self.order))
 
 
-class NatureCNN(nn.Sequential):
+class NatureCNN(nn.Module):
     """The image encoder of Mnih et al. (2015): `uint8 [B, C, H, W]` to `[B, 512]`."""
 
     width = 512
 
     def __init__(self, channels: int, rows: int, columns: int) -> None:
         super().__init__()
+        self.layers = nn.Sequential()
         for filters, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            self.extend(nn.Sequential(nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()))
+            self.layers.extend(nn.Sequential(nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()))
             channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
-        self.extend(nn.Sequential(nn.Flatten(), nn.Linear(channels * rows * columns, self.width), nn.ReLU()))
+        self.layers.extend(
+            nn.Sequential(nn.Flatten(), nn.Linear(channels * rows * columns, self.width), nn.ReLU())
+        )
 
     def forward(self, images: Tensor) -> Tensor:
-        encoded: Tensor = super().forward(images.contiguous(memory_format=torch.channels_last) / 255)
+        encoded: Tensor = self.layers(images.contiguous(memory_format=torch.channels_last) / 255)
         return encoded
 
 

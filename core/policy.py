@@ -88,5 +88,5 @@ class Policy:
             cause = str(error).partition("\n")[0]
             raise InputError(f"{path} is damaged, or is no Callboard policy ({cause}).") from error
         raise InputError(
-            f"{path} has format {header['format']}, and this Callboard reads up to {FORMAT_VERSION}. Upgrade it."
+            f"{path} has format {header['format']}, which is newer than {FORMAT_VERSION}. Upgrade Callboard."
         )

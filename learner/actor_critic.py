@@ -15,7 +15,7 @@ CHUNK = 1024  # Rows in one pass without gradients, which bounds the memory that
 
 
 class ActorCritic(nn.Module):
-    """Takes inputs that `policy.inputs` has prepared. Weights start orthogonal, and actions nearly unbiased."""
+    """Takes inputs that `policy.inputs` has prepared. Weights start orthogonal."""
 
     def __init__(self, spec: PolicySpec, seed: int, *, shared: bool, initial_std: float) -> None:
         super().__init__()

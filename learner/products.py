@@ -50,7 +50,8 @@ def lowered() -> Iterator[None]:
             return x
 
     def rule(left: Any, *rest: Any) -> Any:
-        return ir.TensorBox.create(AnyStrides.create(ir.ExternKernel.require_contiguous(left), *rest))
+        kernel: Any = AnyStrides
+        return ir.TensorBox.create(kernel.create(ir.ExternKernel.require_contiguous(left), *rest))
 
     rules = {torch.ops.mkldnn._linear_pointwise.default: rule} if torch.backends.mkldnn.is_available() else {}
     with mock.patch.dict(lowering.lowerings, rules):

@@ -38,7 +38,6 @@ def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda:
     Ray's dashboard process asks the cloud metadata addresses where it is, even when it is switched off, and
     no public option keeps it from starting. `mock.patch` fails loudly if these private names ever vanish.
     """
-    import ray
 
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what selects loopback.
@@ -83,7 +82,7 @@ def joined(address: str) -> Iterator[None]:
 def _session(meanwhile: Callable[[], object], **options: Any) -> Iterator[None]:
     """Ray starts on a thread of its own, where it leaves our signal handlers alone.
 
-    That thread must live until the shutdown, because Linux ends Ray's processes with the thread that made them.
+    That thread lives until the shutdown, because Linux ends Ray's processes with the thread that made them.
     """
     import ray
 
@@ -106,7 +105,8 @@ def _shut_down() -> None:
     """Disconnect. Of a cluster that we started, also end the workers and agents, which would linger."""
     import ray
 
-    node, stragglers = ray._private.worker._global_node, []
+    node: Any = ray._private.worker._global_node
+    stragglers = []
     for raylet in node.all_processes.get("raylet", ()) if node else ():
         with contextlib.suppress(psutil.NoSuchProcess):
             stragglers += psutil.Process(raylet.process.pid).children(recursive=True)
@@ -135,9 +135,8 @@ class RayHost:
     def start(self, cls: type, *, cpus: int, gpus: int = 0, threads: int = 1) -> Process:
         import ray
 
-        remote: Any = ray.remote(
-            num_cpus=cpus, num_gpus=gpus, max_concurrency=threads, enable_task_events=False
-        )(cls)
+        options: dict[str, Any] = {"max_concurrency": threads, "enable_task_events": False}
+        remote: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, **options)(cls)
         self._handles.append(remote.remote())
         return _RayProcess(self._handles[-1], cls.__name__)
 

@@ -40,8 +40,8 @@ def train(algorithm: Algorithm, source: Source, experiment: Experiment, placemen
         folder = stack.enter_context(run_folder.reserve(placement.out, f"{algorithm.name}-{source.name}"))
         if placement.metrics_port:
             stack.enter_context(metrics.served(placement.metrics_host, placement.metrics_port))
-        display.say(f"Starting {algorithm.name} on {source.name} for {task.steps:,} steps, in {folder.path}")
-        seats = stack.enter_context(planning.seats(placement, algorithm, task))
+        opening = f"Starting {algorithm.name} on {source.name} for {task.steps:,} steps, in {folder.path}"
+        seats = stack.enter_context(planning.seats(placement, algorithm, task, lambda: display.say(opening)))
         team = Team(seats.host, algorithm, source, task, seats.actors, seats.device)
         inexact = _announce(display, placement, task, seats, team, repeats)
 

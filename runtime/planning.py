@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -48,7 +48,8 @@ def make_task(experiment: Experiment, algorithm: Algorithm, source: Source) -> T
         parameters = sum(tensor.numel() for tensor in PolicyNetwork(algorithm.policy(task)).parameters())
     if parameters > MAX_PARAMETERS:
         raise InputError(
-            f"The policy would have {parameters:,} parameters, of {MAX_PARAMETERS:,} at most. Lower --hidden."
+            f"The policy would have {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+            "Lower --hidden."
         )
     return task
 
@@ -63,12 +64,19 @@ class Seats:
 
 
 @contextlib.contextmanager
-def seats(placement: Placement, algorithm: Algorithm, task: Task) -> Iterator[Seats]:
-    """This process, the cluster that the user named or is connected to, or else a private cluster."""
+def seats(
+    placement: Placement, algorithm: Algorithm, task: Task, accepted: Callable[[], None]
+) -> Iterator[Seats]:
+    """This process, the cluster that the user named or is connected to, or else a private cluster.
+
+    `accepted` is called once nothing is left to refuse, and before the slow part of the start.
+    """
     if placement.actors == 0:
         if placement.address:
             raise InputError("--actors 0 runs without Ray, so it can't use --address. Drop one of the two.")
-        yield Seats(LocalHost(), 1, _device(placement, LocalHost()))
+        device = _device(placement, LocalHost())
+        accepted()
+        yield Seats(LocalHost(), 1, device)
         return
     with contextlib.ExitStack() as stack:
         if placement.address or cluster.connected():
@@ -78,9 +86,11 @@ def seats(placement: Placement, algorithm: Algorithm, task: Task) -> Iterator[Se
             actors, device = _actors(placement, task, host.cpus()), _device(placement, host)
             if actors > host.cpus():
                 raise InputError(f"{actors} actors need a CPU each, and the cluster has {host.cpus()} free.")
+            accepted()
         else:
             cpus = cluster.local_cpus()
             actors, device = _actors(placement, task, cpus), _device(placement, LocalHost())
+            accepted()
 
             @one_thread()
             def fill_the_compile_cache() -> None:

@@ -1,0 +1,139 @@
+import functools
+import zlib
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from scripted import Steady, source_and_task
+
+from callboard import PPO, RunError
+from callboard.actors.actor import Actor
+from callboard.core import seeds, wire
+from callboard.core.messages import Segment, Weights
+from callboard.core.spaces import ActionMap
+from callboard.replay.rollout import join
+
+COUNTERS = ["Counting-v0", "CountingNextStep-v0", "CountingSameStep-v0", "CountingDisabled-v0"]
+
+
+def collect(env, *, rounds, steps, cuts=(), **experiment):
+    """Each round's segments, as the buffer gets them from actors that split the lanes at `cuts`."""
+    source, task = source_and_task(env, **experiment)
+    weights, lanes = Weights(0, PPO().learner(task, "cpu").weights()), task.lanes()
+    weights.arrays["head.weight"] *= 100
+    shares = [lanes[start:stop] for start, stop in zip((0, *cuts), (*cuts, None), strict=True)]
+    actors = [Actor(source, task, PPO().policy(task), steps, share) for share in shares]
+    by_round, episodes = [], []
+    for round in range(rounds):
+        results = [actor.collect(round, weights) for actor in actors]
+        by_round.append([wire.decode(wire.encode(s), Segment) for segments, _ in results for s in segments])
+        episodes += [episode for _, ended in results for episode in ended]
+    return by_round, episodes, actors[0].network
+
+
+@pytest.mark.parametrize("steps", [1, 7])
+@pytest.mark.parametrize("env", COUNTERS)
+def test_no_step_is_lost_doubled_or_joined_across_episodes(env, steps):
+    by_round, episodes, _ = collect(env, rounds=70 // steps, steps=steps, envs=5, tile=2, cuts=[1])
+    lives, upcoming, totals, ended = [0] * 5, [(0, 0)] * 5, [0] * 5, []
+    for batch in map(join, by_round):
+        [observations], finals = batch.observations, list(batch.final_observations[0])
+        assert not (batch.terminated & batch.truncated).any()
+        assert not ((batch.terminated | batch.truncated) & ~batch.valid).any()
+        for t, n in np.argwhere(batch.valid):
+            name, episode, step, _ = observations[t, n]
+            lives[n] += 1
+            totals[n] += lives[n]
+            assert (batch.rewards[t, n], (episode, step)) == (lives[n], upcoming[n])
+            upcoming[n] = episode, step + 1
+            if not batch.terminated[t, n]:
+                following = finals.pop(0) if batch.truncated[t, n] else observations[t + 1, n]
+                assert following.tolist() == [name, episode, step + 1, 10 + batch.actions[t, n, 0]]
+            if batch.terminated[t, n] or batch.truncated[t, n]:
+                assert batch.terminated[t, n] == (episode % 2 == 0)
+                ended.append((n, totals[n], step + 1))
+                upcoming[n], totals[n] = (episode + 1, 0), 0
+        assert not finals
+    assert sorted(episodes) == sorted(ended) and len(ended) > 50
+    assert min(lives) > 40 and (max(lives) < 70 if "NextStep" in env else min(lives) == 70)
+
+
+@pytest.mark.parametrize("env", COUNTERS)
+def test_no_two_environments_share_a_random_stream(env):
+    names, actions = set(), set()
+    for seed in (0, 1, 2):
+        batch = join(collect(env, rounds=1, steps=1, envs=12, tile=4, seed=seed)[0][0])
+        names |= set(batch.observations[0][0, :, 0])
+        batch = join(collect(Steady, rounds=1, steps=40, envs=12, tile=4, seed=seed)[0][0])
+        actions |= {column.tobytes() for column in batch.actions.swapaxes(0, 1)}
+    assert len(names) == len(actions) == 36
+
+
+def test_evaluation_seeds_are_not_training_seeds_and_all_fit_31_bits():
+    for seed in range(200):
+        training, evaluation = (
+            seeds.environment_seed(seed, 65_535),
+            seeds.environment_seed(seed, 0, evaluation=True),
+        )
+        assert training < 2**30 <= evaluation < 2**31 - 1_000_000
+
+
+@pytest.mark.parametrize("env", ["Acrobot-v1", "Pendulum-v1", "CartPole-v1"])
+def test_where_a_lane_runs_changes_no_bit(env):
+    whole, *splits = (
+        wire.encode(join(collect(env, rounds=2, steps=30, envs=11, tile=3, cuts=cuts)[0][-1])).tobytes()
+        for cuts in ([], [1], [1, 2, 3])
+    )
+    assert splits == [whole, whole]
+
+
+def test_log_probs_are_those_of_the_actions_taken():
+    [[segment]], _, network = collect("Pendulum-v1", rounds=1, steps=9, envs=3)
+    with torch.no_grad():
+        normal = torch.distributions.Normal(network([torch.tensor(segment.observations[0][:-1])]), 1)
+    expected = normal.log_prob(torch.tensor(segment.actions).view(27, 1)).view(9, 3)
+    np.testing.assert_allclose(segment.log_probs, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("rounds", [1, 5])
+def test_a_lane_state_is_enough_to_rebuild_an_environment(rounds):
+    by_round, _, _ = collect("Pendulum-v1", rounds=rounds + 1, steps=90, envs=2)
+    state, following = by_round[-2][0].lanes[1], by_round[-1][0]
+    actions = np.concatenate([segment.actions[:, 1] for [segment] in by_round[:-1]])
+    env = gymnasium.make("Pendulum-v1")
+    if state["environment"] is None:
+        env.reset(seed=seeds.environment_seed(0, 1))
+    else:
+        env.unwrapped.np_random.bit_generator.state = state["environment"]
+        env.reset()
+    to_environment = ActionMap(source_and_task("Pendulum-v1")[1].spaces.action)
+    steps = [env.step(action) for action in to_environment(actions[-state["episode_lengths"][0] :])]
+    assert zlib.crc32(steps[-1][0].tobytes()) == state["checksum"]
+    assert sum(step[1] for step in steps) == pytest.approx(state["episode_returns"][0])
+    noise = np.random.default_rng()
+    noise.bit_generator.state = state["noise"]
+    densities = -0.5 * noise.standard_normal(90) ** 2 - 0.5 * np.log(2 * np.pi)
+    np.testing.assert_allclose(following.log_probs[:, 1], densities, atol=1e-4)
+
+
+def test_a_lane_state_is_enough_to_restore_native_cartpole():
+    ([before], [after]), _, _ = collect("CartPole-v1", rounds=2, steps=40, envs=6)
+    env, state = gymnasium.make_vec("CartPole-v1", 6), before.lanes[0]["environment"]
+    vars(env).update({name: array.copy() for name, array in state["arrays"].items()})
+    env.np_random.bit_generator.state = state["generator"]
+    assert after.terminated.any()
+    np.testing.assert_array_equal([env.step(a[:, 0])[0] for a in after.actions], after.observations[0][1:])
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("nan reward", "a reward that is not finite, in environment 0 at its step 40"),
+        ("nan observation", "an observation that is not finite.* environment 0 at its step 41"),
+        ("raise", "(?s)environments 0-1.*scripted.py.*ZeroDivisionError: the simulator broke"),
+    ],
+)
+def test_an_environment_s_fault_is_named(fault, message):
+    with pytest.raises(RunError, match=message):
+        collect(functools.partial(Steady, fault), rounds=2, steps=30, envs=2)

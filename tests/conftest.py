@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import callboard
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
+)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty current folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def train(here):
+    """`callboard.train`, small and in this process unless told otherwise."""
+
+    def train(env="CartPole-v1", **settings):
+        small = {"steps": 256, "envs": 4, "rollout_steps": 16, "epochs": 2}
+        local = {"actors": 0, "device": "cpu", "quiet": True}
+        return callboard.train("ppo", env, **small | local | settings)
+
+    return train

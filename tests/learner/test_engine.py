@@ -1,0 +1,154 @@
+"""A toy adversarial problem: a generator steps, and then a discriminator does, each with its own Adam."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import softplus
+from torch.testing import assert_close
+
+from callboard import RunError
+from callboard.learner import compiler
+from callboard.learner.engine import Engine, Result
+from callboard.learner.pieces import Adam, Flat, gradient
+
+WAYS = [
+    pytest.param((False, "cpu"), id="eager"),
+    pytest.param((True, "cpu"), id="compiled"),
+    pytest.param((True, "cuda"), id="gpu", marks=pytest.mark.gpu),
+]
+
+
+class Toy:
+    """Its products are large enough to reach both of the rewrites in `products`."""
+
+    def __init__(self, compile, device):
+        torch.manual_seed(0)
+        self.generator = nn.Linear(3, 2).to(device)
+        layers = nn.Linear(2, 128), nn.Tanh(), nn.Linear(128, 96), nn.Tanh(), nn.Linear(96, 1)
+        self.discriminator = nn.Sequential(*layers).to(device)
+        self.generate, self.judge = Flat(self.generator), Flat(self.discriminator)
+        self.batches = {
+            "real": torch.randn(6, 256, 2, device=device) + 3,
+            "noise": torch.randn(6, 256, 3, device=device),
+            "stop": torch.zeros(6, 256, dtype=torch.bool, device=device),
+        }
+        state = Adam.start(self.generate.read()), Adam.start(self.judge.read())
+        example = {name: leaf[0] for name, leaf in self.batches.items()}
+        self.engine = Engine(self.step, state, example, ("rate",), compile=compile, planned_updates=0)
+        assert self.engine.compilation.compiled == compile, self.engine.compilation
+
+    def step(self, state, batch, now):
+        generator, discriminator = state
+
+        def fool(parameters):
+            fake = self.generate(parameters, batch["noise"])
+            loss = softplus(-self.judge(discriminator.parameters, fake)).mean()
+            return loss, (loss, fake.detach())
+
+        def tell(parameters):
+            scores = self.judge(parameters, batch["real"])
+            loss = softplus(-scores).mean() + softplus(self.judge(parameters, fake)).mean()
+            return loss, (loss, scores[:, 0])
+
+        gradients, (fooling, fake) = gradient(fool, generator.parameters)
+        generator = generator.step(gradients, now["rate"], betas=(0.5, 0.999), epsilon=1e-5)
+        gradients, (telling, scores) = gradient(tell, discriminator.parameters)
+        discriminator = discriminator.step(gradients, now["rate"] / 2, epsilon=1e-5)
+        metrics = {"fooling": fooling, "telling": telling}
+        return Result((generator, discriminator), metrics, {"scores": scores}, batch["stop"][0])
+
+    def plain_torch(self, rates):
+        generator, discriminator = copy.deepcopy((self.generator, self.discriminator))
+        first = torch.optim.Adam(generator.parameters(), betas=(0.5, 0.999), eps=1e-5)
+        second = torch.optim.Adam(discriminator.parameters(), eps=1e-5)
+        losses, scores = [], []
+        for real, noise, rate in zip(self.batches["real"], self.batches["noise"], rates, strict=False):
+            first.param_groups[0]["lr"], second.param_groups[0]["lr"] = rate, rate / 2
+            first.zero_grad()
+            fake = generator(noise)
+            losses.append(softplus(-discriminator(fake)).mean())
+            losses[-1].backward()
+            first.step()
+            second.zero_grad()
+            scores.append(discriminator(real)[:, 0])
+            (softplus(-scores[-1]).mean() + softplus(discriminator(fake.detach())).mean()).backward()
+            second.step()
+        return [Flat(generator).read(), Flat(discriminator).read()], torch.stack(losses), torch.stack(scores)
+
+    def run(self, updates, rate):
+        return self.engine.run({name: leaf[updates] for name, leaf in self.batches.items()}, {"rate": rate})
+
+    def parameters(self):
+        return [adam.parameters for adam in self.engine.state]
+
+
+@pytest.fixture(params=WAYS)
+def toy(request):
+    return Toy(*request.param)
+
+
+def test_two_optimisers_in_turn_agree_with_plain_torch(toy):
+    parameters, losses, scores = toy.plain_torch([0.01] * 3 + [0.002] * 3)
+    outputs = [toy.run(slice(0, 3), 0.01), toy.run(slice(3, 6), 0.002)]
+    progress = toy.engine.finish_round()
+    assert_close(toy.parameters(), parameters, atol=2e-5, rtol=0)
+    assert_close(torch.cat([each["scores"] for each in outputs]), scores, atol=1e-4, rtol=0)
+    assert (progress.updates, progress.metrics["fooling"]) == (
+        6,
+        pytest.approx(losses.mean().item(), rel=1e-4),
+    )
+
+
+def test_a_stop_holds_for_the_rest_of_the_round_only(toy):
+    toy.batches["stop"][2] = True
+    toy.run(slice(0, 4), 0.01)
+    toy.run(slice(4, 6), 0.01)
+    assert toy.engine.finish_round().updates == 2
+    assert_close(toy.parameters(), toy.plain_torch([0.01] * 2)[0], atol=2e-5, rtol=0)
+    toy.run(slice(3, 6), 0.01)
+    assert toy.engine.finish_round().updates == 3
+
+
+def test_an_update_that_is_not_finite_never_reaches_the_state(toy):
+    toy.batches["real"][2, 0, 0] = torch.nan
+    toy.run(slice(0, 6), 0.01)
+    with pytest.raises(RunError, match=r"Update 3 .* not finite in: telling, new weights\."):
+        toy.engine.finish_round()
+    assert_close(toy.parameters(), toy.plain_torch([0.01] * 2)[0], atol=2e-5, rtol=0)
+
+
+def test_batches_of_another_shape_are_refused(toy):
+    toy.batches["real"] = toy.batches["real"][:, :100]
+    with pytest.raises(ValueError, match="don't match"):
+        toy.run(slice(0, 6), 0.01)
+
+
+def test_a_second_compilation_comes_from_the_cache_unless_a_constant_differs(monkeypatch):
+    def build(constant):
+        table = torch.full((20,), constant)
+        return compiler.build(lambda inputs: [inputs[0] * table], [torch.ones(20)])
+
+    assert build(2.0)([torch.ones(20)])[0].sum() == 40
+    monkeypatch.setattr(torch._inductor, "aot_compile", lambda *args, **options: 1 / 0)
+    assert build(2.0)([torch.ones(20)])[0].sum() == 40
+    with pytest.raises(compiler.CannotCompile, match="ZeroDivisionError"):
+        build(3.0)
+
+
+def test_only_a_long_run_is_worth_compiling():
+    assert not compiler.pays(updates=4_000, rows=256)
+    assert compiler.pays(updates=150_000, rows=64)
+
+
+def test_without_a_compiler_training_goes_on_and_says_so_once(here):
+    command = "-m callboard train ppo --env CartPole-v1 --steps 100 --compile --actors 0 --quiet --out r"
+    environment = os.environ | {"CXX": "/nonexistent/g++"}
+    done = subprocess.run([sys.executable, *command.split()], env=environment, capture_output=True, text=True)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 0 and line.startswith("Training uncompiled, because there is no C++ compiler")
+    assert "compile = false" in (here / "r/config.toml").read_text()
