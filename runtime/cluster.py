@@ -1,10 +1,12 @@
 """Start a private Ray cluster or join the user's, and host processes on it."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
 import socket
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +50,8 @@ def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda:
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
         mock.patch("ray._private.node.Node.start_monitor"),
+        # A signal to our process group would take the cluster away before the run could end in order.
+        mock.patch("ray._private.services.ConsolePopen", functools.partial(subprocess.Popen, process_group=0)),
         tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder,  # Short, for its socket paths.
         _session(
             meanwhile,
@@ -90,6 +94,8 @@ def _session(meanwhile: Callable[[], object], **options: Any) -> Iterator[None]:
         mock.patch(
             "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False
         ),  # It uploads the folder.
+        # Ray's crash handler takes SIGTERM for a crash, and aborts the process three seconds later.
+        mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         ThreadPoolExecutor(1, "ray") as thread,
     ):
         try:

@@ -41,8 +41,8 @@ def make_task(experiment: Experiment, algorithm: Algorithm, source: Source) -> T
     round_bytes = (row_bytes + 16) * task.envs * algorithm.buffer(task).steps
     if round_bytes > MAX_ROUND_BYTES:
         raise InputError(
-            f"A round would hold {round_bytes / 2**30:,.1f} GiB, and the limit is {MAX_ROUND_BYTES // 2**30} GiB. "
-            "Lower --envs or --rollout-steps."
+            f"A round would hold {round_bytes / 2**30:,.1f} GiB, and the limit is "
+            f"{MAX_ROUND_BYTES // 2**30} GiB. Lower --envs or --rollout-steps."
         )
     with torch.device("meta"):
         parameters = sum(tensor.numel() for tensor in PolicyNetwork(algorithm.policy(task)).parameters())

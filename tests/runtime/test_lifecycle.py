@@ -110,7 +110,7 @@ def test_a_signal_saves_the_policy_and_leaves_no_process(start, here, flags, sen
     send(driver.pid, number)
     _, errors = driver.communicate(timeout=60)
     assert driver.returncode == 128 + number
-    assert "Saved the policy" in errors and "Traceback" not in errors
+    assert "Saved the policy" in errors and "Traceback" not in errors and "SIGTERM received" not in errors
     wait_for(lambda: not alive(children), seconds=2)
     summary = json.loads((here / "run/summary.json").read_text())
     assert summary["status"] == "interrupted" and summary["updates"] > 0
