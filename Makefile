@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCE := app core actors replay learner runtime
 # A strict editable install is a tree of links, which mypy can follow. A new source file needs a new link.
-INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --config-settings editable_mode=strict --editable
+EDITABLE := --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 demo: $(VENV)/.base
 	$(BIN)/callboard train ppo --env CartPole-v1
@@ -20,13 +20,21 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
+benchmark: $(VENV)-peers/.installed
+	$(VENV)-peers/bin/python benchmarks/speed.py $(WORKLOADS)
+
+$(BIN)/pip $(VENV)-peers/bin/pip:
+	$(PYTHON) -m venv $(@:/bin/pip=)
 
 $(VENV)/.base: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/pip
-	$(INSTALL) .
+	$(BIN)/pip install --constraint constraints.txt $(EDITABLE) .
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/pip
-	$(INSTALL) '.[all,dev]'
+	$(BIN)/pip install --constraint constraints.txt $(EDITABLE) '.[all,dev]'
+	touch $@
+
+$(VENV)-peers/.installed: pyproject.toml benchmarks/requirements.txt $(SOURCE) | $(VENV)-peers/bin/pip
+	$(VENV)-peers/bin/pip install --quiet --requirement benchmarks/requirements.txt
+	$(VENV)-peers/bin/pip install $(EDITABLE) .
 	touch $@

@@ -51,7 +51,9 @@ def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda:
         mock.patch("ray._private.node.Node.start_api_server"),
         mock.patch("ray._private.node.Node.start_monitor"),
         # A signal to our process group would take the cluster away before the run could end in order.
-        mock.patch("ray._private.services.ConsolePopen", functools.partial(subprocess.Popen, process_group=0)),
+        mock.patch(
+            "ray._private.services.ConsolePopen", functools.partial(subprocess.Popen, process_group=0)
+        ),
         tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder,  # Short, for its socket paths.
         _session(
             meanwhile,
