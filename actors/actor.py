@@ -8,21 +8,24 @@ from callboard.actors.tiles import Tile
 from callboard.core.experiment import Task
 from callboard.core.messages import Segment, Weights
 from callboard.core.networks import PolicyNetwork
-from callboard.core.specs import PolicySpec
+from callboard.core.specs import BufferSpec, PolicySpec
 
 
 class Actor:
     def __init__(
-        self, source: Source, task: Task, policy: PolicySpec, steps: int, lanes: list[range]
+        self, source: Source, task: Task, policy: PolicySpec, buffer: BufferSpec, lanes: list[range]
     ) -> None:
-        """Host the neighbouring `lanes`, for segments of `steps` steps."""
-        self.network, self.steps = PolicyNetwork(policy), steps
+        """Host the neighbouring `lanes`."""
+        self.network, self.steps = PolicyNetwork(policy), buffer.steps
+        self._collect = Tile.collect_episodes if buffer.whole_episodes else Tile.collect
         by_tile = itertools.groupby(lanes, lambda lane: lane.start // task.tile)
         self.tiles = [Tile(source, task, list(hosted)) for _, hosted in by_tile]
 
     def collect(self, round: int, weights: Weights) -> tuple[list[Segment], list[Episode]]:
         self.network.load(weights.arrays)
-        results = [tile.collect(self.network, self.steps, round, weights.version) for tile in self.tiles]
+        results = [
+            self._collect(tile, self.network, self.steps, round, weights.version) for tile in self.tiles
+        ]
         return [segment for segment, _ in results], [episode for _, ended in results for episode in ended]
 
     def close(self) -> None:

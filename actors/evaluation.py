@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from callboard.actors.episodes import Episode
 from callboard.actors.sources import Source
+from callboard.actors.survey import describe
 from callboard.actors.tiles import Tile
 from callboard.core.errors import InputError
 from callboard.core.experiment import Task
@@ -14,7 +15,6 @@ from callboard.core.policy import Policy
 from callboard.core.settings import setting, settings
 
 WIDTH = 20  # Episodes played side by side.
-STRIDE = 50  # Steps between two looks at whether they have all ended.
 
 
 @settings
@@ -35,8 +35,7 @@ class Score:
 
 def evaluate(policy: Policy, source: Source, evaluation: Evaluation) -> Score:
     """Each environment plays one episode. Taking whichever end first would favour short ones."""
-    native = policy.native and source.make_vector is not None
-    spaces = source.spaces(native)
+    spaces, native = describe(source, policy.native)
     if spaces != policy.spec.spaces:
         raise InputError(f"The policy was trained on {policy.env}, and {source.name} has other spaces.")
     network = PolicyNetwork(policy.spec)
@@ -58,20 +57,10 @@ def evaluate(policy: Policy, source: Source, evaluation: Evaluation) -> Score:
         envs = range(first, min(first + WIDTH, task.envs))
         lanes = [envs] if native else [range(env, env + 1) for env in envs]
         with one_thread(), contextlib.closing(Tile(source, task, lanes, evaluation=True)) as tile:
-            ended = _first_episodes(tile, network, evaluation.max_steps)
+            ended = {each.env: each for _, some in tile.play(network, evaluation.max_steps) for each in some}
         cut += len(envs) - len(ended)
         so_far = map(Episode, envs, tile.episodes.returns.tolist(), tile.episodes.lengths.tolist())
         episodes += [ended.get(episode.env, episode) for episode in so_far]
     returns = [episode.total_reward for episode in episodes]
     length = statistics.fmean(episode.length for episode in episodes)
     return Score(statistics.fmean(returns), statistics.pstdev(returns), len(episodes), length, cut)
-
-
-def _first_episodes(tile: Tile, network: PolicyNetwork, max_steps: int) -> dict[int, Episode]:
-    first: dict[int, Episode] = {}
-    for round, taken in enumerate(range(0, max_steps, STRIDE)):
-        for episode in tile.collect(network, min(STRIDE, max_steps - taken), round, version=0)[1]:
-            first.setdefault(episode.env, episode)
-        if len(first) == len(tile.envs):
-            break
-    return first

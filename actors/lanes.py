@@ -1,50 +1,57 @@
 """Step environments, and write what happens into a segment in one form, whatever their autoreset mode."""
 
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode
 
+from callboard.actors import masks
 from callboard.actors.sources import Env, Vector
 from callboard.core.messages import Segment
-from callboard.core.spaces import Array, Leaf
+from callboard.core.spaces import Array, Spaces
 
 
-@dataclass
 class Observer:
     """Holds each environment's current observation, as a copy, since an environment may reuse its array."""
 
-    leaves: tuple[Leaf, ...]
-    current: list[Array]  # [N, ...] for each leaf.
-
-    def __post_init__(self) -> None:
-        self.pairs = list(zip(self.leaves, self.current, strict=True))
-        self.finals: list[list[Array]] = [[] for _ in self.leaves]
+    def __init__(self, spaces: Spaces, current: list[Array]) -> None:
+        """`current` is `[N, ...]` for each leaf."""
+        self.spaces, self.current = spaces, current
+        self.pairs = list(zip(spaces.features, current, strict=False))
+        self.finals: list[list[Array]] = [[] for _ in current]
 
     def see(self, rows: int | slice, observation: Any) -> None:
         for leaf, array in self.pairs:
             array[rows] = leaf.pick(observation) if leaf.path else observation
 
-    def keep_final(self, observation: Any, row: int | tuple[()] = ()) -> None:
-        """Note the last observation of a truncated episode: `observation`, or its `row` if it is a batch."""
-        for leaf, finals in zip(self.leaves, self.finals, strict=True):
-            finals.append(np.array(np.asarray(leaf.pick(observation))[row], leaf.dtype))
+    def see_mask(self, row: int, env: Env, observation: Any, info: dict[str, Any]) -> None:
+        self.current[-1][row] = masks.read(self.spaces.mask, env, observation, info)
+
+    def keep_final(self, row: int) -> None:
+        """Note the current observation as the last one of a truncated episode."""
+        for finals, array in zip(self.finals, self.current, strict=True):
+            finals.append(array[row].copy())
 
     def take_finals(self) -> list[Array]:
-        finals, self.finals = self.finals, [[] for _ in self.leaves]
+        finals, self.finals = self.finals, [[] for _ in self.current]
         return [
             np.array(rows, leaf.dtype).reshape(len(rows), *leaf.shape)
-            for leaf, rows in zip(self.leaves, finals, strict=True)
+            for leaf, rows in zip(self.spaces.observation, finals, strict=True)
         ]
 
 
 class Lanes(Protocol):
     """Neighbouring lanes, stepped together."""
 
-    def step(self, actions: Array, segment: Segment, t: int) -> None:
-        """Take `actions`, fill row `t` of the rewards and flags, and show the observer what came of them."""
+    def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
+        """Take `actions`, fill row `t` of the rewards and flags, and show the observer what came of them.
+
+        With `playing`, `[N]`, only those environments count, and each is taken off it at its episode's end.
+        """
+
+    def restart(self) -> None:
+        """Begin new episodes, after the last ones were played to their end."""
 
     def states(self) -> list[Any]:
         """`LaneState.environment` of each lane."""
@@ -59,23 +66,31 @@ class SeparateLanes:
         self.envs, self.observer = envs, observer
         self.before_reset: list[Any] = [None] * len(envs)
         for row, env in enumerate(envs):
-            observer.see(row, env.reset(seed=first_seed + row)[0])
+            self._show(row, *env.reset(seed=first_seed + row))
 
-    def step(self, actions: Array, segment: Segment, t: int) -> None:
-        rewards, see = segment.rewards[t], self.observer.see
+    def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
+        rewards, show = segment.rewards[t], self._show
         is_number = actions.ndim == 1 and actions.dtype == np.int64  # Spaces check Python's ints fastest.
-        for row, action in enumerate(actions.tolist() if is_number else actions):
-            env = self.envs[row]
-            observation, rewards[row], terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                if terminated:
-                    segment.terminated[t, row] = True
-                else:
-                    segment.truncated[t, row] = True
-                    self.observer.keep_final(observation)
-                self.before_reset[row] = env.unwrapped.np_random.bit_generator.state
-                observation, _ = env.reset()
-            see(row, observation)
+        each = actions.tolist() if is_number else actions
+        for row in range(len(each)) if playing is None else playing.nonzero()[0].tolist():
+            observation, rewards[row], terminated, truncated, info = self.envs[row].step(each[row])
+            if terminated:
+                segment.terminated[t, row] = True
+            else:
+                show(row, observation, info)
+                if not truncated:
+                    continue
+                segment.truncated[t, row] = True
+                self.observer.keep_final(row)
+            if playing is None:
+                self._reset(row)
+            else:
+                playing[row] = False
+                self.observer.see(row, observation)  # A terminal state need not have a mask.
+
+    def restart(self) -> None:
+        for row in range(len(self.envs)):
+            self._reset(row)
 
     def states(self) -> list[Any]:
         return list(self.before_reset)
@@ -83,6 +98,15 @@ class SeparateLanes:
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+    def _reset(self, row: int) -> None:
+        self.before_reset[row] = self.envs[row].unwrapped.np_random.bit_generator.state
+        self._show(row, *self.envs[row].reset())
+
+    def _show(self, row: int, observation: Any, info: dict[str, Any]) -> None:
+        self.observer.see(row, observation)
+        if self.observer.spaces.mask:
+            self.observer.see_mask(row, self.envs[row], observation, info)
 
 
 class NativeLane:
@@ -96,21 +120,30 @@ class NativeLane:
         self.resetting = np.zeros(env.num_envs, bool)
         observer.see(slice(None), env.reset(seed=first_seed)[0])
 
-    def step(self, actions: Array, segment: Segment, t: int) -> None:
+    def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
         observations, segment.rewards[t], terminated, truncated, info = self.env.step(actions)
-        ended = np.logical_or(terminated, truncated)
-        segment.terminated[t] = terminated
-        segment.truncated[t] = ended > segment.terminated[t]
-        for row in segment.truncated[t].nonzero()[0]:
-            if self.mode is AutoresetMode.SAME_STEP:
-                self.observer.keep_final(info["final_obs"][row])
-            else:
-                self.observer.keep_final(observations, row)
-        if self.mode is AutoresetMode.NEXT_STEP:
+        ended = counted = np.logical_or(terminated, truncated)
+        if playing is not None:  # A vector can't leave an environment out, so its steps go to waste.
+            counted = ended & playing
+            playing &= ~ended
+        elif self.mode is AutoresetMode.NEXT_STEP:
             segment.valid[t], self.resetting = ~self.resetting, ended
-        elif self.mode is AutoresetMode.DISABLED and ended.any():
-            observations, _ = self.env.reset(options={"reset_mask": ended})
+        segment.terminated[t] = np.logical_and(counted, terminated)
+        segment.truncated[t] = counted > segment.terminated[t]
+        truncations = segment.truncated[t].nonzero()[0]
+        if self.mode is AutoresetMode.SAME_STEP:
+            for row in truncations:
+                self.observer.see(row, info["final_obs"][row])
+                self.observer.keep_final(row)
         self.observer.see(slice(None), observations)
+        if self.mode is not AutoresetMode.SAME_STEP:
+            for row in truncations:
+                self.observer.keep_final(row)
+        if self.mode is AutoresetMode.DISABLED and ended.any():
+            self.observer.see(slice(None), self.env.reset(options={"reset_mask": ended})[0])
+
+    def restart(self) -> None:
+        self.observer.see(slice(None), self.env.reset()[0])
 
     def states(self) -> list[Any]:
         env = self.env

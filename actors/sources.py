@@ -1,4 +1,4 @@
-"""Find the environment that a user named, and learn its spaces."""
+"""Find the environment that a user named."""
 
 import contextlib
 import difflib
@@ -14,17 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from callboard.core.errors import InputError
-from callboard.core.spaces import ActionMap, Spaces
 
 Env = gymnasium.Env[Any, Any]
 Vector = VectorEnv[Any, Any, Any]
 EXTRAS = ("atari", "box2d", "mujoco")
-OPENING_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -34,40 +31,11 @@ class Source:
     name: str
     make: Callable[[], Env]
     make_vector: Callable[[int], Vector] | None = None
-
-    def spaces(self, native: bool) -> Spaces:
-        with self._one(native) as env:
-            if isinstance(env, VectorEnv):
-                return Spaces.describe(env.single_observation_space, env.single_action_space)
-            return Spaces.describe(env.observation_space, env.action_space)
-
-    def repeats(self, native: bool, spaces: Spaces) -> bool:
-        """Whether two environments with one seed begin alike. One that can't begin at all is refused."""
-        return self._opening(native, spaces) == self._opening(native, spaces)
-
-    def _opening(self, native: bool, spaces: Spaces) -> list[bytes]:
-        """The observations and rewards of an episode's first steps."""
-        actions = ActionMap(spaces.action)(spaces.blank_actions(1))
-        seen: list[bytes] = []
-        with self._one(native) as env:
-            observation, _ = env.reset(seed=0)
-            reward: Any = 0.0
-            for _ in range(OPENING_STEPS):
-                for leaf in spaces.observation:
-                    array = np.asarray(leaf.pick(observation), leaf.dtype)
-                    if array.shape[native:] != leaf.shape:
-                        raise InputError(
-                            f"{self.name}: {leaf.label} has shape {array.shape[native:]}, "
-                            f"and its space says {leaf.shape}."
-                        )
-                    seen.append(array.tobytes() + np.asarray(reward).tobytes())
-                observation, reward, terminated, truncated, _ = env.step(actions if native else actions[0])
-                if terminated or truncated:
-                    break
-        return seen
+    vector_only: bool = False
 
     @contextlib.contextmanager
-    def _one(self, native: bool) -> Iterator[Env | Vector]:
+    def opened(self, native: bool) -> Iterator[Any]:
+        """One environment, or a native vector of one. Whatever it raises is bad input."""
         with _blame(self.name):
             env = self.make_vector(1) if native and self.make_vector else self.make()
             if not isinstance(env, VectorEnv if native else gymnasium.Env):
@@ -144,7 +112,9 @@ def _registered(name: str, spec: EnvSpec) -> Source:
     # Atari's vector form would clip the rewards, and reported returns are the game's own.
     is_atari = str(spec.vector_entry_point).startswith("ale_py")
     options: dict[str, Any] = {"reward_clipping": False} if is_atari else {}
-    return Source(name, make, functools.partial(gymnasium.make_vec, spec, **options))
+    return Source(
+        name, make, functools.partial(gymnasium.make_vec, spec, **options), spec.entry_point is None
+    )
 
 
 def _make(spec: EnvSpec) -> Env:

@@ -1,6 +1,7 @@
 """Act for the lanes that one actor hosts in one tile, and cut their segments."""
 
 import contextlib
+import dataclasses
 import traceback
 import zlib
 from collections.abc import Iterator
@@ -14,9 +15,12 @@ from callboard.actors.sources import Source
 from callboard.core import seeds
 from callboard.core.errors import RunError
 from callboard.core.experiment import Task
-from callboard.core.messages import LaneState, Segment
+from callboard.core.messages import STEP_FIELDS, LaneState, Segment
 from callboard.core.networks import PolicyNetwork
-from callboard.core.spaces import ActionMap
+from callboard.core.spaces import ActionMap, Array
+
+LONGEST_STRIDE = 32
+DEAD_END = "an action mask with no valid action, in a state that is not terminal"
 
 
 class Tile:
@@ -33,9 +37,10 @@ class Tile:
         self.generators = [seeds.generator(task.seed, seeds.Stream.ACTIONS, lane.start) for lane in lanes]
         self.to_environment = ActionMap(task.spaces.action)
         self.episodes = Episodes(len(self.envs))
+        self.steps = np.zeros(len(self.envs), np.int64)  # Of each environment, for messages.
         padded = task.spaces.blank_observations(task.tile)
         self.network_input = [torch.from_numpy(array) for array in padded]
-        self.observer = Observer(task.spaces.observation, [array[self.rows] for array in padded])
+        self.observer = Observer(task.spaces, [array[self.rows] for array in padded])
         seed = seeds.environment_seed(task.seed, self.envs.start, evaluation=evaluation)
         self.stepper: Lanes
         with self._blame():
@@ -44,27 +49,73 @@ class Tile:
             else:
                 self.stepper = SeparateLanes([source.make() for _ in self.envs], seed, self.observer)
 
-    @torch.inference_mode()
     def collect(
         self, network: PolicyNetwork, steps: int, round: int, version: int
     ) -> tuple[Segment, list[Episode]]:
         """The next `steps` steps of every lane, and the episodes that ended in them."""
-        segment, distribution = self._blank_segment(steps, round, version), network.distribution
-        observed = list(zip(segment.observations, self.observer.current, strict=True))
-        noise = np.zeros((steps, self.task.tile, *distribution.noise_shape), np.float32)
-        for lane, generator in zip(self.lanes, self.generators, strict=True):
-            noise[:, self.rows][:, self._rows(lane)] = distribution.noise(generator, steps, len(lane))
+        segment, episodes = self._stride(network, steps)
+        return dataclasses.replace(segment, round=round, version=version, lanes=self._lane_states()), episodes
 
+    def collect_episodes(
+        self, network: PolicyNetwork, longest: int, round: int, version: int
+    ) -> tuple[Segment, list[Episode]]:
+        """One whole episode of every environment, padded to the longest."""
+        parts, ended = zip(*self.play(network, longest), strict=True)
+        episodes = [episode for some in ended for episode in some]
+        if len(episodes) < len(self.envs):
+            raise RunError(
+                f"An episode of {self.name}, in environment {self.envs[self.episodes.lengths.argmax()]}, "
+                f"has not ended after {longest:,} steps. Raise --max-episode-steps, or give it a time limit."
+            )
+        with self._blame():
+            self.stepper.restart()
+        length = max(episode.length for episode in episodes)
+        observations = zip(*(part.observations for part in parts), strict=True)
+        finals = zip(*(part.final_observations for part in parts), strict=True)
+        return Segment(
+            round=round,
+            version=version,
+            first_env=self.envs.start,
+            observations=[
+                np.concatenate([leaf[0][:1], *(part[1:] for part in leaf)])[: length + 1]
+                for leaf in observations
+            ],
+            final_observations=[np.concatenate(leaf) for leaf in finals],
+            lanes=self._lane_states(),
+            **{
+                name: np.concatenate([getattr(part, name) for part in parts])[:length] for name in STEP_FIELDS
+            },
+        ), episodes
+
+    def play(self, network: PolicyNetwork, longest: int) -> Iterator[tuple[Segment, list[Episode]]]:
+        """Each environment's episode to its end, or for `longest` steps, in strides that grow."""
+        playing, taken = np.ones(len(self.envs), bool), 0
+        while playing.any() and taken < longest:
+            steps = min(taken + 1, LONGEST_STRIDE, longest - taken)
+            yield self._stride(network, steps, playing)
+            taken += steps
+
+    def close(self) -> None:
+        self.stepper.close()
+
+    @torch.inference_mode()
+    def _stride(
+        self, network: PolicyNetwork, steps: int, playing: Array | None = None
+    ) -> tuple[Segment, list[Episode]]:
+        segment, distribution = self._blank_segment(steps), network.distribution
+        observed = list(zip(segment.observations, self.observer.current, strict=True))
         outputs, actions = [], []
         with self._blame():
-            for t, step_noise in enumerate(torch.from_numpy(noise).unbind()):
+            for t, noise in enumerate(self._noise(network, steps, playing).unbind()):
                 for history, current in observed:
                     history[t] = current
-                output = network(self.network_input)
-                action = (
-                    distribution.mode(output) if self.evaluation else distribution.sample(output, step_noise)
-                )
-                self.stepper.step(self.to_environment(action.numpy()[self.rows]), segment, t)
+                if playing is not None:
+                    segment.valid[t] = playing
+                if self.task.spaces.mask:
+                    self._refuse_dead_ends(segment, t)
+                output = network(network.inputs(self.network_input))
+                action = distribution.mode(output) if self.evaluation else distribution.sample(output, noise)
+                self.stepper.step(self.to_environment(action.numpy()[self.rows]), segment, t, playing)
                 outputs.append(output)
                 actions.append(action)
         for history, current in observed:
@@ -75,22 +126,28 @@ class Tile:
         segment.log_probs[:] = distribution.log_prob(torch.stack(outputs), taken).numpy()[:, self.rows]
         segment.final_observations = self.observer.take_finals()
         self._refuse_unusable(segment)
-        episodes = self.episodes.finished_in(segment)
-        segment.lanes = self._lane_states()
-        return segment, episodes
+        self.steps += segment.valid.sum(0)
+        return segment, self.episodes.finished_in(segment)
 
-    def close(self) -> None:
-        self.stepper.close()
+    def _noise(self, network: PolicyNetwork, steps: int, playing: Array | None) -> torch.Tensor:
+        """A lane that has finished draws nothing, so its stream does not depend on its neighbours."""
+        noise = np.zeros((steps, self.task.tile, *network.distribution.noise_shape), np.float32)
+        hosted, ranks = noise[:, self.rows], np.array(self.envs) / max(self.task.envs - 1, 1)
+        for lane, generator in zip(self.lanes, self.generators, strict=True):
+            rows = self._rows(lane)
+            if playing is None or playing[rows].any():
+                hosted[:, rows] = network.distribution.noise(generator, steps, ranks[rows])
+        return torch.from_numpy(noise)
 
     def _rows(self, envs: range, origin: int | None = None) -> slice:
         origin = self.envs.start if origin is None else origin
         return slice(envs.start - origin, envs.stop - origin)
 
-    def _blank_segment(self, steps: int, round: int, version: int) -> Segment:
+    def _blank_segment(self, steps: int) -> Segment:
         shape = steps, len(self.envs)
         return Segment(
-            round=round,
-            version=version,
+            round=0,
+            version=0,
             first_env=self.envs.start,
             observations=self.task.spaces.blank_observations(steps + 1, len(self.envs)),
             actions=self.task.spaces.blank_actions(*shape),
@@ -122,27 +179,38 @@ class Tile:
             )
         return states
 
+    def _refuse_dead_ends(self, segment: Segment, t: int) -> None:
+        """Before the step, which the environment would otherwise be given a masked action for."""
+        stuck = self.task.spaces.observation[-1].unusable(segment.observations[-1][t]) & segment.valid[t]
+        if stuck.any():
+            raise self._fault(DEAD_END, segment, t, int(stuck.argmax()))
+
     def _refuse_unusable(self, segment: Segment) -> None:
         faults = {"a reward that is not finite": ~np.isfinite(segment.rewards)}
         for leaf, seen, finals in zip(
-            self.observer.leaves, segment.observations, segment.final_observations, strict=True
+            self.task.spaces.observation, segment.observations, segment.final_observations, strict=True
         ):
-            unusable = leaf.unusable(seen)
+            is_mask = leaf.kind == "mask"
+            unusable = np.zeros(seen.shape[:2], bool) if is_mask else leaf.unusable(seen)
             unusable[1:][segment.truncated] |= leaf.unusable(finals)
-            faults[f"an {leaf.label} that is not finite, or lies outside its space"] = unusable
+            faults[
+                DEAD_END if is_mask else f"an {leaf.label} that is not finite, or lies outside its space"
+            ] = unusable
         for fault, where in faults.items():
             if where.any():
-                t, row = np.argwhere(where)[0]
-                step = segment.round * len(segment.rewards) + t
-                raise RunError(
-                    f"{self.name} gave {fault}, in environment {self.envs[row]} at its step {step}."
-                )
+                raise self._fault(fault, segment, *np.argwhere(where)[0])
+
+    def _fault(self, fault: str, segment: Segment, t: int, row: int) -> RunError:
+        step = self.steps[row] + segment.valid[:t, row].sum()
+        return RunError(f"{self.name} gave {fault}, in environment {self.envs[row]} at its step {step}.")
 
     @contextlib.contextmanager
     def _blame(self) -> Iterator[None]:
         """Carry the traceback as text, so that it reads the same from a Ray worker as from this process."""
         try:
             yield
+        except RunError:
+            raise
         except Exception as error:
             trace = "".join(traceback.format_exception(error)).rstrip()
             raise RunError(

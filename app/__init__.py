@@ -10,13 +10,17 @@ if TYPE_CHECKING:
     from callboard.api import evaluate, load, train
     from callboard.core.errors import InputError, RunError
     from callboard.core.policy import Policy
+    from callboard.learner.ddqn import DDQN
     from callboard.learner.ppo import PPO
+    from callboard.learner.reinforce import REINFORCE
     from callboard.runtime.driver import Run
 
-__all__ = ["PPO", "InputError", "Policy", "Run", "RunError", "evaluate", "load", "train"]
+__all__ = ["DDQN", "PPO", "REINFORCE", "InputError", "Policy", "Run", "RunError", "evaluate", "load", "train"]
 
 _HOMES = {
+    "DDQN": "learner.ddqn",
     "PPO": "learner.ppo",
+    "REINFORCE": "learner.reinforce",
     "InputError": "core.errors",
     "Policy": "core.policy",
     "Run": "runtime.driver",

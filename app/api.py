@@ -43,7 +43,13 @@ def train(
         sources.refuse_foreign_code(env)
     source = sources.find(env)
 
-    values = configuration.preset(chosen.name, source.name) | stored | given(chosen) | settings
+    values = {
+        **chosen.defaults,
+        **configuration.preset(chosen.name, source.name),
+        **stored,
+        **given(chosen),
+        **settings,
+    }
     groups: list[Any] = [(cls, declared(cls)) for cls in (type(chosen), Experiment, Placement)]
     refuse_unknown(values, [name for _, fields in groups for name in fields])
     resolved, experiment, placement = (

@@ -46,7 +46,7 @@ def _train(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--config", metavar="FILE", help="a TOML file of settings, such as a run's config.toml"
     )
-    parser.add_settings(Experiment, "the experiment")
+    parser.add_settings(Experiment, "the experiment", **algorithm.defaults)
     parser.add_settings(algorithm, algorithm.name)
     parser.add_settings(Placement, "placement, which is not stored")
     run = api.train(algorithm, **parser.parse(chosen["settings"]))
@@ -87,11 +87,11 @@ class _Parser(argparse.ArgumentParser):
             command, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS
         )
 
-    def add_settings(self, cls: Any, title: str) -> None:
+    def add_settings(self, cls: Any, title: str, **defaults: Any) -> None:
         group = self.add_argument_group(title)
         for name, field in declared(cls).items():
             options: dict[str, Any] = {"metavar": "N" if field.type in (int, float) else name.upper()}
-            default = field.default
+            default = defaults.get(name, field.default)
             if field.type is bool:
                 options = {"action": argparse.BooleanOptionalAction}
             elif get_origin(field.type) is Literal:

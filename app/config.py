@@ -8,7 +8,11 @@ from typing import Any
 
 from callboard.core.errors import InputError
 
-ALGORITHMS = {"ppo": "callboard.learner.ppo:PPO"}
+ALGORITHMS = {
+    "ppo": "callboard.learner.ppo:PPO",
+    "reinforce": "callboard.learner.reinforce:REINFORCE",
+    "ddqn": "callboard.learner.ddqn:DDQN",
+}
 MAX_FILE_BYTES = 2**20
 
 

@@ -5,9 +5,10 @@ import os
 import sys
 import time
 
-from workloads import WORKLOADS
+from workloads import WORKLOADS, PPOWork
 
 WARM_UP_SECONDS, TIMED_SECONDS = 1, 6
+DQN_STRIDE = 32  # Steps of each environment between two bursts of updates, as in Callboard.
 
 SETUPS = {
     "Stable-Baselines3": [{"threads": t, "subprocesses": s} for t in (1, 2) for s in (False, True)],
@@ -47,15 +48,26 @@ def baselines(library, work, clock, subprocesses):
         vec_env_cls=SubprocVecEnv if subprocesses else DummyVecEnv,
         vec_env_kwargs={"start_method": "fork"} if subprocesses else None,
     )
-    model = library.PPO(
-        "MlpPolicy",
-        env,
-        n_steps=work.rollout_steps,
-        batch_size=work.minibatch_size,
-        n_epochs=work.epochs,
-        policy_kwargs={"net_arch": [64, 64]},
-        device="cpu",
-    )
+    if isinstance(work, PPOWork):
+        model = library.PPO(
+            "MlpPolicy",
+            env,
+            n_steps=work.rollout_steps,
+            batch_size=work.minibatch_size,
+            n_epochs=work.epochs,
+            policy_kwargs={"net_arch": [64, 64]},
+            device="cpu",
+        )
+    else:
+        model = library.DQN(
+            "MlpPolicy",
+            env,
+            batch_size=work.batch_size,
+            train_freq=DQN_STRIDE,
+            gradient_steps=int(DQN_STRIDE * work.envs * work.updates_per_step),
+            policy_kwargs={"net_arch": [256, 256]},
+            device="cpu",
+        )
     train = model.train
 
     def timed_train(*args, **options):
@@ -72,23 +84,31 @@ def baselines(library, work, clock, subprocesses):
 
 
 def rllib(work, clock, runners):
+    from ray.rllib.algorithms.dqn import DQNConfig
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
     from callboard.runtime.cluster import embedded
 
-    config = (
-        PPOConfig()
-        .environment(work.env)
-        .env_runners(num_env_runners=runners, num_envs_per_env_runner=work.envs // max(runners, 1))
-        .training(
+    if isinstance(work, PPOWork):
+        config = PPOConfig().training(
             train_batch_size_per_learner=work.envs * work.rollout_steps,
             minibatch_size=work.minibatch_size,
             num_epochs=work.epochs,
             use_kl_loss=False,
         )
-        .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], vf_share_layers=False))
-    )
+        model = DefaultModelConfig(fcnet_hiddens=[64, 64], vf_share_layers=False)
+    else:
+        config = DQNConfig().training(
+            train_batch_size_per_learner=work.batch_size,
+            training_intensity=work.batch_size * work.updates_per_step,
+            num_steps_sampled_before_learning_starts=0,
+            replay_buffer_config={"type": "EpisodeReplayBuffer"},
+        )
+        config.env_runners(rollout_fragment_length=DQN_STRIDE).reporting(min_sample_timesteps_per_iteration=0)
+        model = DefaultModelConfig(fcnet_hiddens=[256, 256], head_fcnet_hiddens=[])
+    config.environment(work.env).rl_module(model_config=model)
+    config.env_runners(num_env_runners=runners, num_envs_per_env_runner=work.envs // max(runners, 1))
     with embedded(runners + 1):  # A default start of Ray would contact cloud metadata addresses.
         algorithm = config.build_algo()
         while not clock.done():

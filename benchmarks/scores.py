@@ -24,6 +24,10 @@ MARKS = {
     "ppo:LunarLander-v3": 240,
     "ppo:HalfCheetah-v5": 5000,
     "ppo:Hopper-v5": 2400,
+    "ddqn:CartPole-v1": 475,
+    "ddqn:Acrobot-v1": -90,
+    "ddqn:LunarLander-v3": 240,
+    "reinforce:CartPole-v1": 475,
 }
 
 

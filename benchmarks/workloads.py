@@ -1,4 +1,4 @@
-"""The work that Callboard and its peers are timed on. PPO has two 64×64 tanh networks throughout."""
+"""The work that Callboard and its peers are timed on. PPO has two 64×64 networks, and DQN one of 256×256."""
 
 from dataclasses import dataclass
 
@@ -13,9 +13,17 @@ class PPOWork:
 
 
 @dataclass(frozen=True)
+class DQNWork:
+    env: str
+    envs: int
+    batch_size: int
+    updates_per_step: float
+
+
+@dataclass(frozen=True)
 class Workload:
     algorithm: str
-    work: PPOWork  # Its fields are Callboard's flags.
+    work: PPOWork | DQNWork  # Its fields are Callboard's flags.
     steps: int  # For Callboard. Peers run for a fixed time.
     mark: float  # The ratio to the fastest peer that Callboard must reach.
     variants: tuple[str, ...] = ()  # Flags for further Callboard rows, which have no mark.
@@ -24,4 +32,5 @@ class Workload:
 WORKLOADS = {
     "cartpole": Workload("ppo", PPOWork("CartPole-v1", 64, 64, 1024, 4), 2_500_000, 3, ("--no-native",)),
     "cheetah": Workload("ppo", PPOWork("HalfCheetah-v5", 8, 256, 64, 10), 300_000, 3),
+    "lander": Workload("ddqn", DQNWork("LunarLander-v3", 8, 128, 0.25), 50_000, 2.5, ("--prioritised",)),
 }

@@ -1,6 +1,7 @@
 """Action distributions, as functions of a network's outputs `[..., width]`. Actions are `[..., D]`.
 
 Sampling takes its noise as an argument, so that each lane draws a segment's worth from its own generator.
+Noise is `[steps, len(ranks), ...]`. An environment's rank is its place among the run's, from 0 to 1.
 """
 
 import math
@@ -13,6 +14,7 @@ from callboard.core.spaces import Array
 
 # Finite, so that an impossible option adds 0 · IMPOSSIBLE = 0 to the entropy and its gradient.
 IMPOSSIBLE = -1e30
+OVERWHELMING = 1e20  # Far above any Q-value, and far from making an impossible option possible.
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -20,6 +22,7 @@ class Categorical(nn.Module):
     """D independent choices, padded to the largest number of options, K."""
 
     possible: Tensor
+    places: Tensor
 
     def __init__(self, options: list[int]) -> None:
         super().__init__()
@@ -28,9 +31,14 @@ class Categorical(nn.Module):
         self.padded = min(options) < max(options)
         possible = torch.from_numpy(np.arange(max(options)) < np.array(options)[:, None])
         self.register_buffer("possible", possible, persistent=False)
+        self.register_buffer("places", possible.flatten().cumsum(0) - 1, persistent=False)
 
-    def noise(self, generator: np.random.Generator, *leading: int) -> Array:
-        return generator.gumbel(size=(*leading, *self.noise_shape))
+    def masked(self, outputs: Tensor, mask: Tensor) -> Tensor:
+        """`outputs` with the options ruled out that `mask`, which has no padding, does not allow."""
+        return torch.where(mask[..., self.places] if self.padded else mask, outputs, IMPOSSIBLE)
+
+    def noise(self, generator: np.random.Generator, steps: int, ranks: Array) -> Array:
+        return generator.gumbel(size=(steps, len(ranks), *self.noise_shape))
 
     def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
         return (self._logits(outputs) + noise).argmax(-1)
@@ -39,9 +47,11 @@ class Categorical(nn.Module):
         return self._logits(outputs).argmax(-1)
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        # A comparison, where a gather's gradient would be a scatter: slower, and unordered on a GPU.
-        taken = actions[..., None] == torch.arange(self.noise_shape[1], device=actions.device)
-        return (self._logits(outputs).log_softmax(-1) * taken).sum((-2, -1))
+        return (self._logits(outputs).log_softmax(-1) * self.one_hot(actions)).sum((-2, -1))
+
+    def one_hot(self, actions: Tensor) -> Tensor:
+        """`[..., D, K]`. A product with it picks options. A gather's gradient is unordered on a GPU."""
+        return actions[..., None] == torch.arange(self.noise_shape[1], device=actions.device)
 
     def entropy(self, outputs: Tensor) -> Tensor:
         log_probs = self._logits(outputs).log_softmax(-1)
@@ -50,6 +60,32 @@ class Categorical(nn.Module):
     def _logits(self, outputs: Tensor) -> Tensor:
         logits = outputs.view(*outputs.shape[:-1], *self.noise_shape)
         return torch.where(self.possible, logits, IMPOSSIBLE) if self.padded else logits
+
+
+class EpsilonGreedy(Categorical):
+    """The outputs are Q-values. An action's value is the mean of those of its D choices.
+
+    The environment of rank r explores with probability ε^(1 + ladder · r) (Horgan et al., 2018).
+    """
+
+    epsilon: Tensor
+    ladder: Tensor
+
+    def __init__(self, options: list[int]) -> None:
+        super().__init__(options)
+        self.register_buffer("epsilon", torch.ones(1))
+        self.register_buffer("ladder", torch.zeros(1))
+
+    def noise(self, generator: np.random.Generator, steps: int, ranks: Array) -> Array:
+        """Zero where an environment is greedy. Elsewhere it drowns the values of all valid options."""
+        explores = generator.random((steps, len(ranks))) < self.epsilon.item() ** (
+            1 + self.ladder.item() * ranks
+        )
+        draws = generator.uniform(OVERWHELMING, 2 * OVERWHELMING, (steps, len(ranks), *self.noise_shape))
+        return np.where(explores[..., None, None], draws, 0)
+
+    def value(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return (self._logits(outputs) * self.one_hot(actions)).sum(-1).mean(-1)
 
 
 class Gaussian(nn.Module):
@@ -61,8 +97,8 @@ class Gaussian(nn.Module):
         self.width = dimensions
         self.log_std = nn.Parameter(torch.zeros(dimensions))
 
-    def noise(self, generator: np.random.Generator, *leading: int) -> Array:
-        return generator.standard_normal((*leading, *self.noise_shape))
+    def noise(self, generator: np.random.Generator, steps: int, ranks: Array) -> Array:
+        return generator.standard_normal((steps, len(ranks), *self.noise_shape))
 
     def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
         return torch.addcmul(outputs, self.log_std.exp(), noise)

@@ -1,10 +1,12 @@
 """The learning settings that every algorithm shares."""
 
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from callboard.core.settings import setting, settings
 from callboard.core.spaces import Spaces
 
+S = TypeVar("S", range, list[Any])
 MAX_STEPS = 10**15  # Whole numbers pass through a float when they are parsed, and stay exact up to here.
 
 
@@ -44,8 +46,14 @@ class Task:
     tile: int
     horizon: int
     compile: bool | None
+    stack_axes: tuple[int | None, ...] = ()  # For each leaf that is a stack of frames, the axis of time.
 
     def lanes(self) -> list[range]:
         """The environments of each lane: one, or a native vector that is a tile wide."""
         width = self.tile if self.native else 1
         return [range(first, min(first + width, self.envs)) for first in range(0, self.envs, width)]
+
+
+def shares(items: S, count: int) -> list[S]:
+    """`count` runs of neighbours, as even as they can be."""
+    return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]

@@ -1,21 +1,22 @@
 """The contracts between an algorithm, the buffers and the runtime."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from callboard.core.experiment import Task
-from callboard.core.messages import Segment
+from callboard.core.messages import Census, Priorities, Segment
 from callboard.core.spaces import Array
-from callboard.core.specs import PolicySpec, RolloutSpec
+from callboard.core.specs import BufferSpec, PolicySpec
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What a learner did in one round."""
+    """What a learner did with one batch from the buffer."""
 
     updates: int  # Optimiser steps that changed the weights.
     metrics: dict[str, float]
+    priorities: Priorities | None = None
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,24 @@ class Compilation:
 
 
 class Buffer(Protocol):
+    """One shard of the buffer service. It never blocks."""
+
     def add(self, segment: Segment) -> None:
         """Stage a segment. Neither the order of arrival nor a repeat changes what `take` gives."""
 
-    def take(self, round: int) -> Segment | None:
-        """The learner's batch for `round`, or None while some of it is missing. Never blocks."""
+    def settle(self, round: int, priorities: Sequence[Priorities]) -> Census | None:
+        """Apply `priorities`, and then the segments of `round`. While some are missing, do nothing."""
+
+    def take(self, censuses: Sequence[Census]) -> tuple[Any, bool]:
+        """This shard's share of the settled round's next batch, and whether that batch is its last."""
 
 
 class Learner(Protocol):
     @property
     def compilation(self) -> Compilation: ...
 
-    def update(self, batch: Segment) -> Progress:
-        """Do one round's updates. Raise `RunError` rather than keep weights that are not finite."""
+    def update(self, batch: Any) -> Progress:
+        """Learn from a `BufferSpec.batch`. Raise `RunError` rather than keep weights that are not finite."""
 
     def weights(self) -> dict[str, Array]:
         """The state of the policy network, as it is now."""
@@ -50,10 +56,11 @@ class Algorithm(Protocol):
 
     name: ClassVar[str]
     metrics: ClassVar[Mapping[str, str]]  # What its learner reports, with a description of each.
+    defaults: ClassVar[Mapping[str, Any]]  # Its own defaults for the settings that all algorithms share.
 
     def policy(self, task: Task) -> PolicySpec: ...
 
-    def buffer(self, task: Task) -> RolloutSpec: ...
+    def buffer(self, task: Task) -> BufferSpec: ...
 
     def learner(self, task: Task, device: str) -> Learner:
         """A learner whose every result follows from these settings, `task` and the batches it is given."""

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from callboard.core.distributions import Categorical, Gaussian
+from callboard.core import seeds
+from callboard.core.distributions import Categorical, EpsilonGreedy, Gaussian
 from callboard.core.spaces import Array, Leaf
 from callboard.core.specs import PolicySpec
 
@@ -24,6 +25,16 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def seeded(seed: int, index: int = 0) -> Iterator[None]:
+    """Layers built in here start from the run's seed, and leave the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(
+            int(seeds.generator(seed, seeds.Stream.NETWORK, index).integers(2**63))
+        )
+        yield
 
 
 class Tanh(nn.Module):
@@ -113,15 +124,16 @@ class Inputs(nn.ModuleList):
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
-        for leaf in spec.spaces.observation:
+        for leaf in spec.spaces.features:
             if leaf.kind == "real":
                 self.append(Standardise(leaf, OBSERVATION_LIMIT if spec.normalise else torch.inf))
             else:
                 self.append(OneHot(leaf) if leaf.kind == "choice" else Pixels(leaf))
 
     def forward(self, observations: Sequence[Tensor]) -> list[Tensor]:
-        """All leading axes of the observations become one."""
-        return [prepare(values) for prepare, values in zip(self, observations, strict=True)]
+        """All leading axes of the observations become one. An action mask after them is passed on."""
+        masks = [mask.flatten(0, -2) for mask in observations[len(self) :]]
+        return [prepare(values) for prepare, values in zip(self, observations, strict=False)] + masks
 
 
 class Trunk(nn.Module):
@@ -130,6 +142,7 @@ class Trunk(nn.Module):
     def __init__(self, spec: PolicySpec, inputs: Inputs) -> None:
         super().__init__()
         self.encoders, self.layers, self.width = nn.ModuleDict(), nn.Sequential(), 0
+        self.leaves = len(inputs)
         for index, part in enumerate(inputs):
             if isinstance(part, Pixels):
                 self.encoders[str(index)] = NatureCNN(*part.shape)
@@ -140,28 +153,51 @@ class Trunk(nn.Module):
             self.width = width
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        parts = list(inputs)
+        parts = list(inputs[: self.leaves])
         for index, encoder in self.encoders.items():
             parts[int(index)] = encoder(parts[int(index)])
         features: Tensor = self.layers(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
         return features
 
 
-class PolicyNetwork(nn.Module):
-    """From raw observations to the outputs that `distribution` turns into actions."""
+class Dueling(nn.Linear):
+    """Q = V + A − mean A (Wang et al., 2016). The first output is V."""
 
-    def __init__(self, spec: PolicySpec) -> None:
+    def __init__(self, width: int, actions: int) -> None:
+        super().__init__(width, 1 + actions)
+
+    def forward(self, features: Tensor) -> Tensor:
+        value, advantages = super().forward(features).split([1, self.out_features - 1], dim=1)
+        return torch.add(value, advantages - advantages.mean(1, keepdim=True))
+
+
+class PolicyNetwork(nn.Module):
+    """From what `inputs` makes of raw observations to the outputs that `distribution` turns into actions."""
+
+    def __init__(self, spec: PolicySpec, seed: int = 0) -> None:
         super().__init__()
         action = spec.spaces.action
-        self.distribution = Categorical(action.options) if action.kind == "choice" else Gaussian(action.size)
+        choices = Categorical if spec.head == "distribution" else EpsilonGreedy
+        self.distribution = choices(action.options) if action.kind == "choice" else Gaussian(action.size)
         self.inputs = Inputs(spec)
-        with torch.random.fork_rng(devices=[]):  # Building a layer draws from the caller's generator.
+        with seeded(seed):
             self.trunk = Trunk(spec, self.inputs)
-            self.head = nn.Linear(self.trunk.width, self.distribution.width)
+            self.head = (Dueling if spec.head == "dueling" else nn.Linear)(
+                self.trunk.width, self.distribution.width
+            )
 
-    def forward(self, observations: Sequence[Tensor]) -> Tensor:
-        outputs: Tensor = self.head(self.trunk(self.inputs(observations)))
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self.outputs(self.trunk(inputs), inputs)
+
+    def outputs(self, features: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        """Masked options become impossible here, and so for sampling, entropy and every argmax alike."""
+        outputs: Tensor = self.head(features)
+        if len(inputs) > self.trunk.leaves and isinstance(self.distribution, Categorical):
+            return self.distribution.masked(outputs, inputs[-1])
         return outputs
+
+    def arrays(self) -> dict[str, Array]:
+        return {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.state_dict().items()}
 
     def load(self, arrays: dict[str, Array]) -> None:
         self.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})

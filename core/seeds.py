@@ -11,6 +11,7 @@ class Stream(IntEnum):
     ACTIONS = 2
     NETWORK = 3
     UPDATES = 4
+    SAMPLING = 5
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:

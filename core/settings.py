@@ -8,6 +8,7 @@ import numbers
 import os
 import types
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import Any, Literal, TypeVar, dataclass_transform, get_args, get_origin, get_type_hints
 
 from callboard.core.errors import InputError
@@ -83,10 +84,11 @@ def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
 
 
 def _number(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
-    """Take numbers as people write them: `1e6` and `"1_000_000"` are whole numbers too."""
+    """Take numbers as people write them: `1e6` and `"1_000_000"` are whole, and `"1/4"` is 0.25."""
     try:
+        value = Fraction(value) if isinstance(value, str) and "/" in value else value
         number = float(value) if isinstance(value, str | numbers.Real) else math.nan
-    except (ValueError, OverflowError):
+    except (ValueError, ArithmeticError):
         number = math.nan
     if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
         wanted = "a whole number" if kind is int else "a finite number"

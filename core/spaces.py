@@ -3,6 +3,7 @@
 An observation travels as a list of arrays, one for each leaf of its space, in the leaf's own dtype.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 Path = tuple[str | int, ...]
+MaskPlace = Literal["", "observation", "info", "method"]
+MASK_KEY = "action_mask"
 SMALLEST_IMAGE = 36  # The Nature CNN leaves nothing of a smaller one.
 
 
@@ -27,10 +30,11 @@ class Leaf:
 
     `low` and `high` are flat and inclusive. Discrete, MultiDiscrete and MultiBinary are all choices among
     the whole numbers between them. Real observations and images keep no bounds, since nothing reads them.
+    An action mask has the bounds of the action, and a flag for each option of each component.
     """
 
     path: Path
-    kind: Literal["real", "image", "choice"]
+    kind: Literal["real", "image", "choice", "mask"]
     shape: tuple[int, ...]
     dtype: str
     low: tuple[float, ...] = ()
@@ -46,7 +50,13 @@ class Leaf:
         return [int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True)]
 
     @property
+    def bytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
     def label(self) -> str:
+        if self.kind == "mask":
+            return "action mask"
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
 
     def pick(self, observation: Any) -> Any:
@@ -55,8 +65,11 @@ class Leaf:
         return observation
 
     def unusable(self, values: Array) -> Array:
-        """Which of `[..., *shape]` are not finite, or not among the choices: `[...]`."""
+        """Which of `[..., *shape]` are not finite, not among the choices, or allow no action: `[...]`."""
         flat = values.reshape(*values.shape[: values.ndim - len(self.shape)], self.size)
+        if self.kind == "mask":
+            starts = list(itertools.accumulate(self.options[:-1], initial=0))
+            return np.asarray(~np.logical_or.reduceat(flat, starts, axis=-1).all(-1))
         if self.kind == "choice":
             return np.asarray(((flat < self.low) | (flat > self.high)).any(-1))
         if values.dtype.kind != "f":
@@ -66,17 +79,31 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Spaces:
+    """Where the environment has an action mask, it travels as one more leaf of the observation, the last."""
+
     observation: tuple[Leaf, ...]
     action: Leaf
+    mask: MaskPlace = ""
+
+    @property
+    def features(self) -> tuple[Leaf, ...]:
+        """The leaves that a network reads."""
+        return self.observation[:-1] if self.mask else self.observation
 
     @classmethod
-    def describe(cls, observation: "gymnasium.Space[Any]", action: "gymnasium.Space[Any]") -> Self:
+    def describe(
+        cls, observation: "gymnasium.Space[Any]", action: "gymnasium.Space[Any]", mask: MaskPlace = ""
+    ) -> Self:
         leaves = tuple(_leaves(observation, "observation"))
         actions = list(_leaves(action, "action"))
         if not leaves:
             raise InputError(f"The observation space {observation} is empty. A policy needs an input.")
         if len(actions) != 1 or actions[0].path:
             raise InputError(f"The action space {action} is nested. Wrap it into one Box or MultiDiscrete.")
+        if any(leaf.path[:1] == (MASK_KEY,) for leaf in leaves):
+            mask = "observation"
+        if mask and actions[0].kind == "choice":
+            return cls((*leaves, mask_leaf(actions[0])), actions[0], mask)
         return cls(leaves, actions[0])
 
     @classmethod
@@ -84,7 +111,7 @@ class Spaces:
         def leaf(fields: dict[str, Any]) -> Leaf:
             return Leaf(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
 
-        return cls(tuple(map(leaf, data["observation"])), leaf(data["action"]))
+        return cls(tuple(map(leaf, data["observation"])), leaf(data["action"]), data["mask"])
 
     def blank_observations(self, *leading: int) -> list[Array]:
         """Valid observations of no meaning, `[*leading, ...]` for each leaf."""
@@ -92,6 +119,8 @@ class Spaces:
         for leaf, array in zip(self.observation, arrays, strict=True):
             if leaf.kind == "choice":
                 array[...] = np.reshape(leaf.low, leaf.shape)
+            elif leaf.kind == "mask":
+                array[...] = True
         return arrays
 
     def blank_actions(self, *leading: int) -> Array:
@@ -99,6 +128,17 @@ class Spaces:
         return np.zeros(
             (*leading, self.action.size), np.int64 if self.action.kind == "choice" else np.float32
         )
+
+
+def mask_leaf(action: Leaf) -> Leaf:
+    return Leaf((), "mask", (sum(action.options),), "bool", action.low, action.high)
+
+
+def flat_mask(mask: Any) -> Array:
+    """A mask as flags. Gymnasium writes that of a MultiDiscrete space as one array for each component."""
+    if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
+        mask = np.concatenate(mask, axis=None)
+    return np.asarray(np.ravel(mask) != 0)
 
 
 class ActionMap:

@@ -1,8 +1,9 @@
 """How an algorithm describes the policy and the buffer that it needs. The runtime builds them from this."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
+from callboard.core.messages import Segment, Transitions
 from callboard.core.spaces import Spaces
 
 Activation = Literal["tanh", "relu"]
@@ -14,10 +15,43 @@ class PolicySpec:
     hidden: tuple[int, ...]
     activation: Activation
     normalise: bool  # Whether real observations are standardised and clipped.
+    # What the last layer gives: a distribution's parameters, or Q-values to act on ε-greedily.
+    head: Literal["distribution", "q", "dueling"] = "distribution"
 
 
 @dataclass(frozen=True)
 class RolloutSpec:
-    """Each round takes `steps` steps of every environment, and the learner gets them once, whole."""
+    """Each round takes `steps` steps of every environment, and the learner gets them once, whole.
+
+    With `whole_episodes` it takes one episode of each instead, and `steps` is the longest allowed.
+    """
 
     steps: int
+    whole_episodes: bool = False
+
+    shards: ClassVar[int] = 1
+    batch: ClassVar[type] = Segment
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySpec:
+    """Each round adds `steps` steps of every environment, and the learner gets samples of all that is held.
+
+    After n transitions it has had ⌊(n − `warmup`) · `updates_per_step`⌋ batches.
+    """
+
+    steps: int
+    capacity: int
+    warmup: int
+    batch_size: int
+    updates_per_step: float
+    gamma: float
+    n_step: int = 1
+    priority_exponent: float = 0.0  # A transition's chance goes as its priority to this power.
+    shards: int = 1
+
+    whole_episodes: ClassVar[bool] = False
+    batch: ClassVar[type] = Transitions
+
+
+BufferSpec = RolloutSpec | ReplaySpec

@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from callboard.core import seeds
 from callboard.core.distributions import Gaussian
-from callboard.core.networks import PolicyNetwork, Trunk
-from callboard.core.spaces import Array
+from callboard.core.networks import PolicyNetwork, Trunk, seeded
 from callboard.core.specs import PolicySpec
 
 CHUNK = 1024  # Rows in one pass without gradients, which bounds the memory that activations take.
@@ -19,25 +17,22 @@ class ActorCritic(nn.Module):
 
     def __init__(self, spec: PolicySpec, seed: int, *, shared: bool, initial_std: float) -> None:
         super().__init__()
-        self.policy = PolicyNetwork(spec)
-        with torch.random.fork_rng(devices=[]):
+        self.policy = PolicyNetwork(spec, seed)
+        with seeded(seed, index=1):
             self.value_trunk = None if shared else Trunk(spec, self.policy.inputs)
             self.value_head = nn.Linear(self.policy.trunk.width, 1)
-        generator = torch.Generator().manual_seed(
-            int(seeds.generator(seed, seeds.Stream.NETWORK).integers(2**63))
-        )
-        gains: dict[nn.Module, float] = {self.policy.head: 0.01, self.value_head: 1.0}
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)), generator)
-                nn.init.zeros_(layer.bias)
-            elif isinstance(layer, Gaussian):
-                nn.init.constant_(layer.log_std, math.log(initial_std))
+            gains: dict[nn.Module, float] = {self.policy.head: 0.01, self.value_head: 1.0}
+            for layer in self.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                    nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
+                    nn.init.zeros_(layer.bias)
+                elif isinstance(layer, Gaussian):
+                    nn.init.constant_(layer.log_std, math.log(initial_std))
 
     def forward(self, inputs: list[Tensor], actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The log-probabilities of `actions`, the policy's entropies and the values, each `[B]`."""
         features, distribution = self.policy.trunk(inputs), self.policy.distribution
-        outputs = self.policy.head(features)
+        outputs = self.policy.outputs(features, inputs)
         values = self.value_head(features if self.value_trunk is None else self.value_trunk(inputs))
         return distribution.log_prob(outputs, actions), distribution.entropy(outputs), values[:, 0]
 
@@ -48,8 +43,3 @@ class ActorCritic(nn.Module):
         chunks = zip(*(tensor.split(CHUNK) for tensor in (*inputs, padded)), strict=True)
         log_probs, _, values = zip(*(self(chunk[:-1], chunk[-1]) for chunk in chunks), strict=True)
         return torch.cat(log_probs)[: len(actions)], torch.cat(values)
-
-    def policy_arrays(self) -> dict[str, Array]:
-        return {
-            name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.policy.state_dict().items()
-        }

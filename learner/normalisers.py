@@ -1,5 +1,8 @@
 """Running statistics of observations and returns."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -35,16 +38,25 @@ class ObservationNormaliser:
     """Keeps a network's `Standardise` layers at the moments of the observations so far."""
 
     def __init__(self, inputs: Inputs, enabled: bool) -> None:
-        self.fitted = False
+        self._fitted = False
         self._leaves = {
             index: (layer, Moments(layer.width, layer.mean.device))
             for index, layer in enumerate(inputs)
             if enabled and isinstance(layer, Standardise)
         }
 
-    def update(self, observations: list[Tensor]) -> None:
-        self.fitted = True
+    @contextlib.contextmanager
+    def learning_from(self, observations: list[Tensor], rows: Tensor | slice = slice(None)) -> Iterator[None]:
+        """Take in `rows` of `observations` after the updates that use them. The first are its warm-up."""
+        was_fitted, self._fitted = self._fitted, True
+        if not was_fitted:
+            self._update(observations, rows)
+        yield
+        if was_fitted:
+            self._update(observations, rows)
+
+    def _update(self, observations: list[Tensor], rows: Tensor | slice) -> None:
         for index, (layer, moments) in self._leaves.items():
-            moments.update(observations[index])
+            moments.update(observations[index][rows])
             layer.mean.copy_(moments.mean)
             layer.scale.copy_(1 / moments.deviation)

@@ -49,6 +49,17 @@ def clip_norm(gradients: Tensor, limit: float) -> tuple[Tensor, Tensor]:
     return gradients * (limit / (norm + 1e-6)).clamp(max=1) if limit else gradients, norm
 
 
+def clip_value(gradients: Tensor, limit: float) -> Tensor:
+    """Each component held within ±`limit`, unless that is 0. One that is not finite stays so, to be seen."""
+    return (
+        torch.where(gradients.isfinite(), gradients.clamp(-limit, limit), gradients) if limit else gradients
+    )
+
+
+def polyak(follower: Tensor, leader: Tensor, tau: float) -> Tensor:
+    return torch.lerp(follower, leader, tau)
+
+
 class Adam(NamedTuple):
     """Parameters with their optimiser's state (Kingma and Ba, 2015)."""
 

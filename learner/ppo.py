@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,11 @@ from callboard.core.settings import setting, settings
 from callboard.core.spaces import Array
 from callboard.core.specs import Activation, PolicySpec, RolloutSpec
 from callboard.learner.actor_critic import ActorCritic
+from callboard.learner.batches import Rollout, example, minibatches
 from callboard.learner.engine import Batch, Engine, Result
 from callboard.learner.normalisers import Moments, ObservationNormaliser
 from callboard.learner.pieces import Adam, Flat, clip_norm, gradient, masked_mean, standardise
 from callboard.learner.returns import gae
-from callboard.learner.rollouts import Rollout, minibatches
 from callboard.learner.schedules import Schedule, scheduled
 
 
@@ -54,6 +54,7 @@ class PPO:
     initial_std: float = setting(1.0, "first deviation of continuous actions, in half-ranges", above=0)
 
     name: ClassVar[str] = "ppo"
+    defaults: ClassVar[Mapping[str, Any]] = {}
     metrics: ClassVar[Mapping[str, str]] = {
         "loss": "The whole loss",
         "policy_loss": "The clipped surrogate, negated",
@@ -122,17 +123,11 @@ class PPOLearner:
 
         rows = task.envs * ppo.rollout_steps
         self.size = math.ceil(rows / math.ceil(rows / ppo.minibatch_size))
-        observations = [
-            torch.tensor(leaf, device=device) for leaf in task.spaces.blank_observations(self.size)
-        ]
         scalars = ("log_probs", "weights", "advantages", "values", "returns", "mask")
-        example: Batch = dict.fromkeys(scalars, torch.ones(self.size, device=device))
-        example["inputs"] = self.network.policy.inputs(observations)
-        example["actions"] = torch.tensor(task.spaces.blank_actions(self.size), device=device)
         self.engine = Engine(
             self.step,
             Adam.start(self.flat.read()),
-            example,
+            example(self.network.policy, task.spaces, self.size, scalars),
             scheduled=("learning_rate", "clip_range"),
             compile=task.compile,
             planned_updates=task.steps * ppo.epochs // self.size,
@@ -154,19 +149,12 @@ class PPOLearner:
         rollout, now = Rollout(batch, self.device), self.schedules()
         if not len(rollout.transitions):
             return Progress(0, {})
-        seen, first = (
-            [leaf[: len(rollout.actions)] for leaf in rollout.observations],
-            not self.observations.fitted,
-        )
-        if first:  # The first round doubles as the normaliser's warm-up.
-            self.observations.update(seen)
-        data = self.targets(rollout)
-        for _ in range(self.ppo.epochs):
-            self.engine.run(minibatches(data, rollout.transitions, self.size, self.generator), now)
-        progress = self.engine.finish_round()
+        with self.observations.learning_from(rollout.observations, rollout.transitions):
+            data = self.targets(rollout)
+            for _ in range(self.ppo.epochs):
+                self.engine.run(minibatches(data, rollout.transitions, self.size, self.generator), now)
+            progress = self.engine.finish_round()
         self.flat.write(self.engine.state.parameters)
-        if not first:
-            self.observations.update(seen)
         self.steps += len(rollout.transitions)
         unexplained, total = (
             data[name][rollout.transitions].var(correction=0) for name in ("advantages", "returns")
@@ -206,4 +194,4 @@ class PPOLearner:
         }
 
     def weights(self) -> dict[str, Array]:
-        return self.network.policy_arrays()
+        return self.network.policy.arrays()

@@ -62,6 +62,7 @@ def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda:
             num_gpus=gpus,
             include_dashboard=False,
             _temp_dir=folder,
+            _memory=psutil.virtual_memory().total,  # Ray would hold back a third for its objects.
         ),
     ):
         yield
@@ -140,11 +141,18 @@ class RayHost:
     def has_gpu(self) -> bool:
         return bool(self._resources.get("GPU", 0) >= 1)
 
-    def start(self, cls: type, *, cpus: int, gpus: int = 0, threads: int = 1) -> Process:
+    def memory(self) -> list[int]:
+        import ray
+
+        return [
+            int(node.get("memory", 0)) for node in ray._private.state.available_resources_per_node().values()
+        ]
+
+    def start(self, cls: type, *, cpus: int, gpus: int = 0, memory: int = 0, threads: int = 1) -> Process:
         import ray
 
         options: dict[str, Any] = {"max_concurrency": threads, "enable_task_events": False}
-        remote: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, **options)(cls)
+        remote: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, memory=memory, **options)(cls)
         self._handles.append(remote.remote())
         return _RayProcess(self._handles[-1], cls.__name__)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from callboard.actors.sources import Source
+from callboard.actors.survey import survey
 from callboard.core import machine, wire
 from callboard.core.experiment import Experiment, Task
 from callboard.core.interfaces import Algorithm
@@ -34,8 +35,8 @@ class Run:
 
 def train(algorithm: Algorithm, source: Source, experiment: Experiment, placement: Placement) -> Run:
     metrics, display = Metrics(algorithm.metrics), Display(experiment.steps, placement.quiet)
-    task = planning.make_task(experiment, algorithm, source)
-    repeats = source.repeats(task.native, task.spaces)
+    surveyed = survey(source, experiment.native)
+    task = planning.make_task(experiment, algorithm, surveyed)
     with orderly_ending() as ending, contextlib.ExitStack() as stack:
         folder = stack.enter_context(run_folder.reserve(placement.out, f"{algorithm.name}-{source.name}"))
         if placement.metrics_port:
@@ -43,7 +44,7 @@ def train(algorithm: Algorithm, source: Source, experiment: Experiment, placemen
         opening = f"Starting {algorithm.name} on {source.name} for {task.steps:,} steps, in {folder.path}"
         seats = stack.enter_context(planning.seats(placement, algorithm, task, lambda: display.say(opening)))
         team = Team(seats.host, algorithm, source, task, seats.actors, seats.device)
-        inexact = _announce(display, placement, task, seats, team, repeats)
+        inexact = _announce(display, placement, task, seats, team, surveyed.repeats)
 
         def report(standing: Standing) -> None:
             folder.append_metrics(metrics.report(standing))
@@ -125,4 +126,5 @@ def _announce(
 def _config(algorithm: Any, source: Source, task: Task, team: Team) -> dict[str, Any]:
     resolved = vars(task) | {"env": source.name, "compile": team.compilation.compiled}
     shared = {field.name: resolved[field.name] for field in dataclasses.fields(Experiment)}
-    return {"algorithm": algorithm.name, **shared, **dataclasses.asdict(algorithm)}
+    own = {name: value for name, value in dataclasses.asdict(algorithm).items() if value is not None}
+    return {"algorithm": algorithm.name, **shared, **own}

@@ -1,9 +1,13 @@
 """Where a run's processes live. `LocalHost` stands in for Ray, so that one loop drives both."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
+
 Pending = Any
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Process(Protocol):
@@ -19,7 +23,10 @@ class Host(Protocol):
 
     def has_gpu(self) -> bool: ...
 
-    def start(self, cls: type, *, cpus: int, gpus: int = 0, threads: int = 1) -> Process:
+    def memory(self) -> list[int]:
+        """The bytes that are free on each machine."""
+
+    def start(self, cls: type, *, cpus: int, gpus: int = 0, memory: int = 0, threads: int = 1) -> Process:
         """A new `cls()` in a process of its own, which ends with the host."""
 
 
@@ -32,7 +39,13 @@ class LocalHost:
 
         return torch.cuda.is_available()
 
-    def start(self, cls: type, *, cpus: int, gpus: int = 0, threads: int = 1) -> Process:
+    def memory(self) -> list[int]:
+        """psutil does not know of a container's limit."""
+        limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else "max"
+        available = psutil.virtual_memory().available
+        return [available if limit == "max" else min(available, int(limit))]
+
+    def start(self, cls: type, *, cpus: int, gpus: int = 0, memory: int = 0, threads: int = 1) -> Process:
         return _LocalProcess(cls())
 
 

@@ -4,46 +4,35 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 
-from callboard.actors.sources import Source
+from callboard.actors.survey import Survey
 from callboard.core.errors import InputError
 from callboard.core.experiment import Experiment, Task
 from callboard.core.interfaces import Algorithm
 from callboard.core.networks import PolicyNetwork, one_thread
+from callboard.replay import sizes
 from callboard.runtime import cluster
 from callboard.runtime.hosts import Host, LocalHost
 from callboard.runtime.placement import Placement
 
-MAX_ROUND_BYTES = 2 * 2**30  # A round travels as one frame, and msgpack ends at 4 GiB.
 MAX_PARAMETERS = 250_000_000
 
 
-def make_task(experiment: Experiment, algorithm: Algorithm, source: Source) -> Task:
-    native = experiment.native and source.make_vector is not None
-    spaces = source.spaces(native)
-    has_images = any(leaf.kind == "image" for leaf in spaces.observation)
+def make_task(experiment: Experiment, algorithm: Algorithm, survey: Survey) -> Task:
+    has_images = any(leaf.kind == "image" for leaf in survey.spaces.observation)
     task = Task(
-        spaces=spaces,
+        spaces=survey.spaces,
         steps=experiment.steps,
         seed=experiment.seed,
         envs=experiment.envs,
         lag=experiment.lag,
-        native=native,
+        native=survey.native,
         tile=experiment.tile or min(experiment.envs, 16 if has_images else 64),
         horizon=experiment.horizon or experiment.steps,
         compile=experiment.compile,
+        stack_axes=survey.stack_axes,
     )
-    row_bytes = sum(
-        leaf.size * np.dtype(leaf.dtype).itemsize for leaf in (*spaces.observation, spaces.action)
-    )
-    round_bytes = (row_bytes + 16) * task.envs * algorithm.buffer(task).steps
-    if round_bytes > MAX_ROUND_BYTES:
-        raise InputError(
-            f"A round would hold {round_bytes / 2**30:,.1f} GiB, and the limit is "
-            f"{MAX_ROUND_BYTES // 2**30} GiB. Lower --envs or --rollout-steps."
-        )
     with torch.device("meta"):
         parameters = sum(tensor.numel() for tensor in PolicyNetwork(algorithm.policy(task)).parameters())
     if parameters > MAX_PARAMETERS:
@@ -51,6 +40,7 @@ def make_task(experiment: Experiment, algorithm: Algorithm, source: Source) -> T
             f"The policy would have {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
             "Lower --hidden."
         )
+    sizes.refuse_unworkable(algorithm.buffer(task), task)
     return task
 
 
@@ -75,6 +65,7 @@ def seats(
         if placement.address:
             raise InputError("--actors 0 runs without Ray, so it can't use --address. Drop one of the two.")
         device = _device(placement, LocalHost())
+        _refuse_to_overfill(LocalHost(), algorithm, task)
         accepted()
         yield Seats(LocalHost(), 1, device)
         return
@@ -86,10 +77,12 @@ def seats(
             actors, device = _actors(placement, task, host.cpus()), _device(placement, host)
             if actors > host.cpus():
                 raise InputError(f"{actors} actors need a CPU each, and the cluster has {host.cpus()} free.")
+            _refuse_to_overfill(host, algorithm, task)
             accepted()
         else:
             cpus = cluster.local_cpus()
             actors, device = _actors(placement, task, cpus), _device(placement, LocalHost())
+            _refuse_to_overfill(LocalHost(), algorithm, task)
             accepted()
 
             @one_thread()
@@ -98,10 +91,22 @@ def seats(
                     algorithm.learner(task, device)
 
             # Ray starts a worker for each CPU that it is told of, and that is how many the run needs.
-            stack.enter_context(cluster.embedded(actors + 2, int(device == "cuda"), fill_the_compile_cache))
+            workers = actors + 1 + algorithm.buffer(task).shards
+            stack.enter_context(cluster.embedded(workers, int(device == "cuda"), fill_the_compile_cache))
             host = cluster.RayHost(cpus)
         stack.callback(host.close)
         yield Seats(host, actors, device)
+
+
+def _refuse_to_overfill(host: Host, algorithm: Algorithm, task: Task) -> None:
+    spec = algorithm.buffer(task)
+    each, free = sizes.shard_bytes(spec, task), host.memory()
+    if each and sum(node // each for node in free) < spec.shards:
+        raise InputError(
+            f"Replay would need {each * spec.shards / 2**30:,.1f} GiB, "
+            f"and the machine with most memory has {max(free) / 2**30:,.1f} GiB free. "
+            "Lower --capacity, or spread it over more machines with --shards."
+        )
 
 
 def _actors(placement: Placement, task: Task, cpus: int) -> int:

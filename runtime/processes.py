@@ -3,16 +3,18 @@
 Each does its work in `start` rather than `__init__`, where Ray would turn an error into a dead process.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from callboard.actors.actor import Actor
 from callboard.actors.episodes import Episode
+from callboard.actors.sources import Source
 from callboard.core import machine, wire
 from callboard.core.errors import RunError
-from callboard.core.experiment import Task
+from callboard.core.experiment import Task, shares
 from callboard.core.interfaces import Algorithm, Compilation, Progress
-from callboard.core.messages import Segment, Weights
+from callboard.core.messages import Weights
 from callboard.core.networks import one_thread
+from callboard.runtime.feed import Feed
 from callboard.runtime.hosts import Process
 
 
@@ -30,15 +32,27 @@ class Collected(NamedTuple):
 
 class ActorProcess:
     @one_thread()
-    def start(self, buffer: Process, *args: Any) -> tuple[str, dict[str, str]]:
-        """Build `Actor(*args)`, and say what its arithmetic depends on."""
-        self.buffer, self.actor = buffer, Actor(*args)
+    def start(
+        self, shards: list[Process], algorithm: Algorithm, source: Source, task: Task, lanes: list[range]
+    ) -> tuple[str, dict[str, str]]:
+        """Says what the actor's arithmetic depends on."""
+        self.actor = Actor(source, task, algorithm.policy(task), algorithm.buffer(task), lanes)
+        self.shards = [
+            (shard, envs)
+            for shard, envs in zip(shards, shares(range(task.envs), len(shards)), strict=True)
+            if envs.start < lanes[-1].stop and lanes[0].start < envs.stop
+        ]
         return machine.processor(), machine.versions()
 
     @one_thread()
     def collect(self, round: int, published: Published) -> Collected:
         segments, episodes = self.actor.collect(round, wire.decode(published.frame, Weights))
-        self.buffer.result(self.buffer.call("add", [wire.encode(segment) for segment in segments]))
+        calls = []
+        for shard, envs in self.shards:
+            parts = [segment.of(envs) for segment in segments]
+            calls.append((shard, shard.call("add", [wire.encode(part) for part in parts if part.envs])))
+        for shard, call in calls:
+            shard.result(call)
         return Collected(sum(int(segment.valid.sum()) for segment in segments), episodes)
 
     def close(self) -> None:
@@ -47,9 +61,8 @@ class ActorProcess:
 
 class LearnerProcess:
     @one_thread()
-    def start(self, buffer: Process, algorithm: Algorithm, task: Task, device: str) -> Compilation:
-        self.buffer, self.learner = buffer, algorithm.learner(task, device)
-        self.next_batch = buffer.call("take", 0)
+    def start(self, shards: list[Process], algorithm: Algorithm, task: Task, device: str) -> Compilation:
+        self.learner, self.feed = algorithm.learner(task, device), Feed(shards, algorithm.buffer(task).batch)
         return self.learner.compilation
 
     def first_version(self) -> Published:
@@ -57,12 +70,17 @@ class LearnerProcess:
 
     @one_thread()
     def update(self, round: int) -> Published:
-        batch = wire.decode(self.buffer.result(self.next_batch), Segment)
-        self.next_batch = self.buffer.call("take", round + 1)  # It travels while this round trains.
-        try:
-            return self._publish(round + 1, self.learner.update(batch))
-        except RunError as error:
-            raise RunError(f"The learner stopped in round {round}. {error}") from None
+        """The round's metrics are those of its last batch."""
+        updates = 0
+        for batch in self.feed.batches(round):
+            try:
+                progress = self.learner.update(batch)
+            except RunError as error:
+                raise RunError(f"The learner stopped in round {round}. {error}") from None
+            updates += progress.updates
+            if progress.priorities is not None:
+                self.feed.priorities[round].append(progress.priorities)
+        return self._publish(round + 1, Progress(updates, progress.metrics))
 
     def _publish(self, version: int, progress: Progress) -> Published:
         return Published(wire.encode(Weights(version, self.learner.weights())), progress)

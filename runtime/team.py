@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from callboard.actors.episodes import Episode
 from callboard.actors.sources import Source
 from callboard.core import wire
-from callboard.core.experiment import Task
+from callboard.core.experiment import Task, shares
 from callboard.core.interfaces import Algorithm, Compilation
+from callboard.replay import sizes
 from callboard.runtime.buffer_process import BufferProcess
 from callboard.runtime.hosts import Host, Pending
 from callboard.runtime.processes import ActorProcess, LearnerProcess
@@ -29,19 +30,23 @@ class Team:
     def __init__(
         self, host: Host, algorithm: Algorithm, source: Source, task: Task, actors: int, device: str
     ) -> None:
-        lanes, steps = task.lanes(), algorithm.buffer(task).steps
-        self.task, self.most_steps_per_round = task, steps * task.envs
+        spec = algorithm.buffer(task)
+        self.task, self.round_steps = task, spec.steps * task.envs
         self.learner = host.start(LearnerProcess, cpus=int(host.cpus() > actors), gpus=int(device == "cuda"))
         self.actors = [host.start(ActorProcess, cpus=1) for _ in range(actors)]
-        buffer = host.start(BufferProcess, cpus=0, threads=BufferProcess.THREADS)
-        buffer.result(buffer.call("start", task.envs))
-
-        learning = self.learner.call("start", buffer, algorithm, task, device)
-        shares = [lanes[i * len(lanes) // actors : (i + 1) * len(lanes) // actors] for i in range(actors)]
-        acting = [
-            actor.call("start", buffer, source, task, algorithm.policy(task), steps, share)
-            for actor, share in zip(self.actors, shares, strict=True)
+        memory = sizes.shard_bytes(spec, task)
+        shards = [
+            host.start(BufferProcess, cpus=0, memory=memory, threads=BufferProcess.THREADS)
+            for _ in range(spec.shards)
         ]
+        starting = [shard.call("start", spec, task, index) for index, shard in enumerate(shards)]
+        acting = [
+            actor.call("start", shards, algorithm, source, task, lanes)
+            for actor, lanes in zip(self.actors, shares(task.lanes(), actors), strict=True)
+        ]
+        for shard, call in zip(shards, starting, strict=True):
+            shard.result(call)
+        learning = self.learner.call("start", shards, algorithm, task, device)
         machines = self._from_actors(acting)
         self.actors_alike = all(machine == machines[0] for machine in machines)
         self.compilation: Compilation = self.learner.result(learning)
@@ -58,7 +63,7 @@ class Team:
         round = steps = updates = 0
         yield Standing(0, 0, self.learner.result(first).frame.copy(), [], {})
         while steps < self.task.steps:
-            while len(queued) < lag + 2 and steps + len(queued) * self.most_steps_per_round < self.task.steps:
+            while len(queued) < lag + 2 and steps + len(queued) * self.round_steps < self.task.steps:
                 acting = [actor.call("collect", round, versions[0]) for actor in self.actors]
                 versions.append(self.learner.call("update", round))
                 queued.append((acting, versions[-1]))
@@ -66,7 +71,8 @@ class Team:
             acting, learning = queued.popleft()
             collected = self._from_actors(acting)  # First, since the learner would wait for a failed actor.
             frame, progress = self.learner.result(learning)
-            steps += sum(each.steps for each in collected)
+            self.round_steps = sum(each.steps for each in collected)  # A guess at the next one's.
+            steps += self.round_steps
             updates += progress.updates
             episodes = [episode for each in collected for episode in each.episodes]
             yield Standing(steps, updates, frame.copy(), episodes, progress.metrics)

@@ -14,6 +14,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
 )
 
+SMALL = {
+    "ppo": {"rollout_steps": 16, "epochs": 2},
+    "ddqn": {"rollout_steps": 16, "hidden": [32], "batch_size": 32, "warmup": 32, "target_period": 20},
+}
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -31,9 +36,9 @@ def here(tmp_path, monkeypatch):
 def train(here):
     """`callboard.train`, small and in this process unless told otherwise."""
 
-    def train(env="CartPole-v1", **settings):
-        small = {"steps": 256, "envs": 4, "rollout_steps": 16, "epochs": 2}
+    def train(env="CartPole-v1", algorithm="ppo", **settings):
+        small = {"steps": 256, "envs": 4} | SMALL.get(algorithm, {})
         local = {"actors": 0, "device": "cpu", "quiet": True}
-        return callboard.train("ppo", env, **small | local | settings)
+        return callboard.train(algorithm, env, **small | local | settings)
 
     return train

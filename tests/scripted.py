@@ -11,7 +11,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import callboard
 from callboard.actors import sources
+from callboard.actors.actor import Actor
+from callboard.actors.survey import survey
 from callboard.core.experiment import Experiment
+from callboard.core.messages import Weights
 from callboard.runtime.planning import make_task
 
 
@@ -102,10 +105,81 @@ class Steady(gymnasium.Env):
         return np.full(2, value, np.float32), reward, False, False, {}
 
 
+class Shelf(gymnasium.Env):
+    """Five items, each to be taken once, and the earlier ones pay more. The mask is given in one `place`.
+
+    Taking one twice raises. At the end no action is valid, and that is terminal unless `ending` says not.
+    """
+
+    action_space = spaces.Discrete(5, start=1)
+
+    def __init__(self, place, ending="terminated"):
+        self.place, self.ending, self.observation_space = place, ending, spaces.Box(0, 5, (1,))
+        if place == "observation":
+            self.observation_space = spaces.Dict(
+                count=self.observation_space, action_mask=spaces.Box(0, 1, (5,))
+            )
+        if place == "method":
+            self.action_masks = lambda: self.left.tolist()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = np.arange(5) != self.np_random.integers(5)
+        return self.show()
+
+    def step(self, action):
+        assert self.left[action - 1], "a masked action was taken"
+        self.left[action - 1] = False
+        (observation, info), over = self.show(), not self.left.any()
+        reward = float(not self.left[: action - 1].any())
+        return (
+            observation,
+            reward,
+            over and self.ending == "terminated",
+            over and self.ending == "truncated",
+            info,
+        )
+
+    def show(self):
+        count = np.float32([self.left.sum()])
+        if self.place == "observation":
+            return {"count": count, "action_mask": np.float32(self.left)}, {}
+        return count, {"action_mask": np.int8(self.left)} if self.place == "info" else {}
+
+
+class Quitting(gymnasium.Env):
+    """Staying pays 1 and quitting pays 4. At γ = 0.9 staying is worth 10, but 1 if its time limit ends it."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 4.0 if action else 1.0, bool(action), not action, {}
+
+
 def hanging():
     return Steady("hang")
 
 
 def source_and_task(env, algorithm=None, **experiment):
     source = sources.find(env)
-    return source, make_task(Experiment(**experiment), algorithm or callboard.PPO(), source)
+    return source, make_task(
+        Experiment(**{"compile": False} | experiment), algorithm or callboard.PPO(), survey(source, True)
+    )
+
+
+def rounds(env, algorithm, count, **experiment):
+    """A learner after `count` synchronous on-policy rounds, one more segment, and what came before."""
+    source, task = source_and_task(env, algorithm, **{"envs": 4} | experiment)
+    learner = algorithm.learner(task, "cpu")
+    actor = Actor(source, task, algorithm.policy(task), algorithm.buffer(task), task.lanes())
+    history = []
+    for round in range(count + 1):
+        [segment], _ = actor.collect(round, Weights(round, learner.weights()))
+        if round < count:
+            history.append((segment, learner.update(segment)))
+    return learner, segment, history

@@ -12,18 +12,19 @@ from callboard.actors.actor import Actor
 from callboard.core import seeds, wire
 from callboard.core.messages import Segment, Weights
 from callboard.core.spaces import ActionMap
+from callboard.core.specs import RolloutSpec
 from callboard.replay.rollout import join
 
 COUNTERS = ["Counting-v0", "CountingNextStep-v0", "CountingSameStep-v0", "CountingDisabled-v0"]
 
 
-def collect(env, *, rounds, steps, cuts=(), **experiment):
+def collect(env, *, rounds, steps, cuts=(), whole=False, **experiment):
     """Each round's segments, as the buffer gets them from actors that split the lanes at `cuts`."""
     source, task = source_and_task(env, **experiment)
     weights, lanes = Weights(0, PPO().learner(task, "cpu").weights()), task.lanes()
     weights.arrays["head.weight"] *= 100
     shares = [lanes[start:stop] for start, stop in zip((0, *cuts), (*cuts, None), strict=True)]
-    actors = [Actor(source, task, PPO().policy(task), steps, share) for share in shares]
+    actors = [Actor(source, task, PPO().policy(task), RolloutSpec(steps, whole), share) for share in shares]
     by_round, episodes = [], []
     for round in range(rounds):
         results = [actor.collect(round, weights) for actor in actors]
@@ -60,6 +61,27 @@ def test_no_step_is_lost_doubled_or_joined_across_episodes(env, steps):
 
 
 @pytest.mark.parametrize("env", COUNTERS)
+def test_whole_episodes_begin_at_a_reset_and_run_to_their_end(env):
+    by_round, episodes, _ = collect(env, rounds=8, steps=6, whole=True, envs=5, tile=2, cuts=[1])
+    lengths = []
+    for batch in map(join, by_round):
+        [observations], [finals] = batch.observations, batch.final_observations
+        for n, length in enumerate(batch.valid.sum(0)):
+            assert batch.valid[:length, n].all()
+            assert observations[:length, n, 2].tolist() == list(range(length))
+            assert (batch.terminated | batch.truncated)[:, n].nonzero()[0].tolist() == [length - 1]
+            lengths.append(length)
+        assert finals[:, 2].tolist() == (batch.truncated.nonzero()[0] + 1).tolist()
+        assert len(batch.valid) == max(lengths[-5:])
+    assert sorted(lengths) == sorted(episode.length for episode in episodes) and max(lengths) == 6
+
+
+def test_an_episode_that_outgrows_its_limit_is_named():
+    with pytest.raises(RunError, match=r"not ended after 70 steps. Raise --max-episode-steps"):
+        collect(Steady, rounds=1, steps=70, whole=True, envs=2)
+
+
+@pytest.mark.parametrize("env", COUNTERS)
 def test_no_two_environments_share_a_random_stream(env):
     names, actions = set(), set()
     for seed in (0, 1, 2):
@@ -91,7 +113,9 @@ def test_where_a_lane_runs_changes_no_bit(env):
 def test_log_probs_are_those_of_the_actions_taken():
     [[segment]], _, network = collect("Pendulum-v1", rounds=1, steps=9, envs=3)
     with torch.no_grad():
-        normal = torch.distributions.Normal(network([torch.tensor(segment.observations[0][:-1])]), 1)
+        normal = torch.distributions.Normal(
+            network(network.inputs([torch.tensor(segment.observations[0][:-1])])), 1
+        )
     expected = normal.log_prob(torch.tensor(segment.actions).view(27, 1)).view(9, 3)
     np.testing.assert_allclose(segment.log_probs, expected, atol=1e-5)
 

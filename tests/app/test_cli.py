@@ -45,11 +45,12 @@ def test_an_algorithm_s_own_arguments_beat_the_preset_and_leave_the_rest_of_it(h
     assert stored["learning_rate"] == config.preset("ppo", "CartPole-v1")["learning_rate"]
 
 
-@pytest.mark.parametrize(
-    "env", tomllib.loads((Path(callboard.__file__).parent / "presets.toml").read_text())["ppo"]
-)
-def test_every_preset_trains_and_evaluates(train, env):
-    run = train(env, steps=16, rollout_steps=4)
+PRESETS = tomllib.loads((Path(callboard.__file__).parent / "presets.toml").read_text())
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [(name, env) for name in PRESETS for env in PRESETS[name]])
+def test_every_preset_trains_and_evaluates(train, algorithm, env):
+    run = train(env, algorithm, **{"steps": 16, "rollout_steps": 4} if algorithm == "ppo" else {})
     assert callboard.evaluate(run.folder, episodes=2, max_steps=5).mean_length == 5
 
 
@@ -70,6 +71,13 @@ def test_every_preset_trains_and_evaluates(train, env):
         ("train ppo --env CartPole-v1 --address 127.0.0.1:1", "No Ray cluster answers"),
         ("train ppo --env CartPole-v1 --address local", "must be HOST:PORT"),
         ("train ppo --env CartPole-v1 --address auto --actors 0", "Drop one"),
+        ("train ddqn --env Pendulum-v1", "ddqn needs discrete actions"),
+        ("train ddqn --env CartPole-v1 --capacity 1e12", "would need 37,252.9 GiB"),
+        ("train ddqn --env CartPole-v1 --capacity 5000 --warmup 6000", "does not fit a capacity of 5,000"),
+        ("train ddqn --env CartPole-v1 --capacity 50 --warmup 5", "A round of"),
+        ("train ddqn --env CartPole-v1 --steps 900 --warmup 5000", "before its first update"),
+        ("train ddqn --env CartPole-v1 --updates-per-step 1/0", "must be a finite number"),
+        ("train ddqn --env CartPole-v1 --envs 2 --shards 3", "need an environment each"),
         ("train ppo --config missing.toml", "Can't read the config file"),
         ("train ppo --env CartPole-v1 --config typo.toml", "Did you mean 'gamma'?"),
         ("train ppo --env CartPole-v1 --config broken.toml", "line 1"),

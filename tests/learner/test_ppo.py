@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from scripted import Match, Steady, source_and_task
+from scripted import Match, Steady, rounds, source_and_task
 from torch import nn
 from torch.testing import assert_close
 
 import callboard
 from callboard import PPO
-from callboard.actors.actor import Actor
-from callboard.core.messages import Weights
+from callboard.learner.batches import Rollout, minibatches
 from callboard.learner.pieces import Flat, gradient
-from callboard.learner.rollouts import Rollout, minibatches
 
 ROWS = 24
 EVERYTHING = PPO(
@@ -32,7 +30,7 @@ BARE = PPO(
 
 
 def learner_for(env, ppo, device="cpu", **experiment):
-    return ppo.learner(source_and_task(env, ppo, **{"envs": 1, "compile": False} | experiment)[1], device)
+    return ppo.learner(source_and_task(env, ppo, **{"envs": 1} | experiment)[1], device)
 
 
 class PlainPPO(nn.Module):
@@ -181,21 +179,6 @@ def test_the_entropy_bonus_has_a_gradient_that_raises_entropy():
 
     gradients, _ = gradient(loss, learner.engine.state.parameters)
     assert gradients[0] == pytest.approx(-0.05) and not gradients[1:].any()
-
-
-def rounds(env, ppo, count, **experiment):
-    """A learner after `count` synchronous rounds, and one more segment."""
-    source, task = source_and_task(env, ppo, **{"envs": 4, "compile": False} | experiment)
-    learner, actor = (
-        ppo.learner(task, "cpu"),
-        Actor(source, task, ppo.policy(task), ppo.rollout_steps, task.lanes()),
-    )
-    history = []
-    for round in range(count + 1):
-        [segment], _ = actor.collect(round, Weights(round, learner.weights()))
-        if round < count:
-            history.append((segment, learner.update(segment)))
-    return learner, segment, history
 
 
 @pytest.mark.parametrize("normalise", [False, True])

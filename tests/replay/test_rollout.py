@@ -23,13 +23,14 @@ def test_neither_the_order_of_arrival_nor_a_repeat_changes_a_batch(arrivals):
     buffer, batches = RolloutBuffer(envs=6), []
     for arrival in arrivals:
         buffer.add(segment(*arrival))
-        while batch := buffer.take(len(batches)):
-            batches.append(batch)
+        while buffer.settle(len(batches)):
+            batches.append(buffer.take()[0])
     assert [batch.rewards.tolist() for batch in batches] == [LABELS.tolist(), (LABELS + 100).tolist()]
     assert batches[0].final_observations[0].tolist() == [0, 4, 8, 12, 16]
     assert not any(buffer.staged.values())
 
 
 def test_the_buffer_s_process_loads_neither_torch_nor_gymnasium():
-    code = "import sys, callboard.runtime.buffer_process; print({'torch', 'gymnasium'} & set(sys.modules))"
+    code = "import sys, callboard.runtime.buffer_process, callboard.replay.shard\n"
+    code += "print({'torch', 'gymnasium'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -5,8 +5,9 @@ import json
 import subprocess
 import sys
 
+import gymnasium
 import pytest
-from scripted import Steady
+from scripted import Shelf, Steady
 
 from callboard import InputError, RunError
 from callboard.runtime import cluster
@@ -34,6 +35,26 @@ def test_the_weights_are_the_same_with_any_number_of_actors(train, env, tile, la
     )
     others = summary(seed=1), summary(lag=1 - lag)
     assert summaries[0]["weights_sha256"] not in {each["weights_sha256"] for each in others}
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "settings"),
+    [
+        ("CartPole-v1", "ddqn", {"prioritised": True, "shards": 2, "capacity": 400, "epsilon_ladder": 3}),
+        (functools.partial(Shelf, "info"), "ddqn", {"lag": 2}),
+        (lambda: gymnasium.make("CartPole-v1"), "reinforce", {"minibatch_size": 64}),
+    ],
+)
+def test_the_other_algorithms_reach_the_same_weights_with_any_number_of_actors(
+    train, env, algorithm, settings
+):
+    def digest(**more):
+        summary = train(env, algorithm, envs=7, tile=2, steps=1200, **settings, **more).summary
+        assert summary["updates"] > 15
+        return summary["weights_sha256"], summary["steps"], summary["updates"]
+
+    [only] = {digest(actors=actors) for actors in (0, 1, 2, 3)}
+    assert only[0] != digest(seed=1)[0]
 
 
 def test_a_compiled_run_is_the_same_on_ray_and_off_it(train):
@@ -83,5 +104,7 @@ def test_a_dead_actor_ends_the_run_instead_of_hanging_it(train):
 def test_what_the_cluster_cannot_hold_is_refused(train):
     with pytest.raises(InputError, match="9 actors need a CPU each"):
         train(Steady, envs=9, actors=9)
+    with pytest.raises(InputError, match=r"Replay would need [\d,.]+ GiB"):
+        train(Steady, "ddqn", actors=1, capacity=1e12)
     with pytest.raises(InputError, match="needs a free GPU"):
         train(actors=1, device="cuda")

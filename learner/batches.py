@@ -1,0 +1,68 @@
+"""What the buffer sends, as tensors on the learner's device and in batches."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from callboard.core.messages import Segment
+from callboard.core.networks import PolicyNetwork
+from callboard.core.spaces import Spaces
+from callboard.learner.engine import Batch
+
+
+def tensors(arrays: Any, device: torch.device) -> Any:
+    """A copy on `device` of an array, or of a list or dict of them."""
+    return pytree.tree_map(lambda array: torch.tensor(array, device=device), arrays)
+
+
+class Rollout:
+    """Shapes are the segment's, except where a comment says otherwise. Row t · N + n is step t of env n."""
+
+    def __init__(self, segment: Segment, device: torch.device) -> None:
+        leaves = zip(segment.observations, segment.final_observations, strict=True)
+        # [(T + 1) · N + K, ...]: the rows, then every other observation that a return bootstraps from.
+        self.observations = [
+            torch.from_numpy(np.concatenate([*seen, finals])).to(device) for seen, finals in leaves
+        ]
+        self.actions = tensors(segment.actions, device).flatten(0, 1)  # [T · N, D]
+        self.log_probs = tensors(segment.log_probs, device).flatten()  # [T · N]
+        self.rewards = tensors(segment.rewards, device).float()
+        self.terminated, self.truncated = tensors([segment.terminated, segment.truncated], device)
+        self.transitions = tensors(np.flatnonzero(segment.valid), device)  # The rows that are valid.
+
+    def split_values(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The values of `observations`, as `[T + 1, N]` and, for the final observations, `[K]`."""
+        steps, envs = self.rewards.shape
+        return values[: (steps + 1) * envs].view(steps + 1, envs), values[(steps + 1) * envs :]
+
+
+def in_batches(data: Batch, size: int) -> Batch:
+    """Rows `[U · size, ...]` as `[U, size, ...]`."""
+    batches: Batch = pytree.tree_map(lambda leaf: leaf.unflatten(0, (-1, size)), data)
+    return batches
+
+
+def example(network: PolicyNetwork, spaces: Spaces, size: int, scalars: tuple[str, ...]) -> Batch:
+    """A batch with the shapes of a real one: `inputs`, `actions`, and a number in each row for `scalars`."""
+    device = network.head.weight.device
+    return {
+        "inputs": network.inputs(tensors(spaces.blank_observations(size), device)),
+        "actions": tensors(spaces.blank_actions(size), device),
+        **dict.fromkeys(scalars, torch.ones(size, device=device)),
+    }
+
+
+def minibatches(data: Batch, rows: Tensor, size: int, generator: np.random.Generator) -> Batch:
+    """One epoch over `rows` of `data`, as `[U, size, ...]`, with a `mask` that is 0 on padding.
+
+    Padding is spread evenly, so that no minibatch is a small remainder that takes a full step.
+    """
+    count = math.ceil(len(rows) / size)
+    dealt = np.arange(count * size).reshape(size, count).T
+    order = rows[generator.permutation(len(rows))[dealt.ravel() % len(rows)]]
+    batches = in_batches(pytree.tree_map(lambda leaf: leaf.index_select(0, order), data), size)
+    return batches | {"mask": torch.tensor(dealt < len(rows), dtype=torch.float32, device=rows.device)}
