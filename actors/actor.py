@@ -1,8 +1,9 @@
 """An actor hosts any number of lanes, and collects one segment from each in every round."""
 
-import itertools
+import contextlib
 
 from callboard.actors.episodes import Episode
+from callboard.actors.lanes import Sums
 from callboard.actors.sources import Source
 from callboard.actors.tiles import Tile
 from callboard.core.experiment import Task
@@ -18,8 +19,12 @@ class Actor:
         """Host the neighbouring `lanes`."""
         self.network, self.steps = PolicyNetwork(policy), buffer.steps
         self._collect = Tile.collect_episodes if buffer.whole_episodes else Tile.collect
-        by_tile = itertools.groupby(lanes, lambda lane: lane.start // task.tile)
-        self.tiles = [Tile(source, task, list(hosted)) for _, hosted in by_tile]
+        with contextlib.ExitStack() as closing:
+            self.tiles = [
+                closing.enter_context(contextlib.closing(Tile(source, task, some)))
+                for some in task.tiles(lanes)
+            ]
+            self.close = closing.pop_all().close
 
     def collect(self, round: int, weights: Weights) -> tuple[list[Segment], list[Episode]]:
         self.network.load(weights.arrays)
@@ -28,6 +33,5 @@ class Actor:
         ]
         return [segment for segment, _ in results], [episode for _, ended in results for episode in ended]
 
-    def close(self) -> None:
-        for tile in self.tiles:
-            tile.close()
+    def take_infos(self) -> list[Sums]:
+        return [tile.observer.take_infos() for tile in self.tiles]

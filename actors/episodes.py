@@ -1,10 +1,12 @@
-"""Add up rewards into episodes, across the edges of segments."""
+"""Follow episodes across the edges of segments."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from callboard.core.messages import Segment
+from callboard.core.messages import STEP_FIELDS, Segment
 
 
 class Episode(NamedTuple):
@@ -31,3 +33,21 @@ class Episodes:
             spent_return[row], spent_length[row] = returns[t, row], lengths[t, row]
         self.returns, self.lengths = returns[-1] - spent_return, lengths[-1] - spent_length
         return episodes
+
+
+def in_sequence(parts: Sequence[Segment]) -> Segment:
+    """Segments that follow each other in time as one, up to its last valid step."""
+    length = np.concatenate([part.valid for part in parts]).nonzero()[0][-1] + 1
+    observations = zip(*(part.observations for part in parts), strict=True)
+    finals = zip(*(part.final_observations for part in parts), strict=True)
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts])[:length] for name in STEP_FIELDS
+    }
+    return dataclasses.replace(
+        parts[0],
+        observations=[
+            np.concatenate([leaf[0][:1], *(each[1:] for each in leaf)])[: length + 1] for leaf in observations
+        ],
+        final_observations=[np.concatenate(leaf) for leaf in finals],
+        **columns,
+    )

@@ -1,5 +1,7 @@
 """Step environments, and write what happens into a segment in one form, whatever their autoreset mode."""
 
+import contextlib
+from collections import defaultdict
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,29 +9,63 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode
 
 from callboard.actors import masks
-from callboard.actors.sources import Env, Vector
+from callboard.actors.faults import Breach
+from callboard.actors.sources import Env, Source
 from callboard.core.messages import Segment
 from callboard.core.spaces import Array, Spaces
+
+Sums = dict[str, list[float]]  # For each metric, the sum of its values and their number.
+
+
+def one_by_one(actions: Array) -> Any:
+    """Each environment's action. Spaces check Python's ints fastest, and a Box of no axes wants an array."""
+    if actions.ndim > 1:
+        return actions
+    return actions.tolist() if actions.dtype == np.int64 else [np.asarray(action) for action in actions]
 
 
 class Observer:
     """Holds each environment's current observation, as a copy, since an environment may reuse its array."""
 
-    def __init__(self, spaces: Spaces, current: list[Array]) -> None:
+    def __init__(self, spaces: Spaces, current: list[Array], info_keys: tuple[str, ...]) -> None:
         """`current` is `[N, ...]` for each leaf."""
-        self.spaces, self.current = spaces, current
+        self.spaces, self.current, self.info_keys = spaces, current, info_keys
         self.pairs = list(zip(spaces.features, current, strict=False))
         self.finals: list[list[Array]] = [[] for _ in current]
+        self.infos: Sums = defaultdict(lambda: [0.0, 0])
 
-    def see(self, rows: int | slice, observation: Any) -> None:
+    def see(self, row: int, observation: Any) -> None:
         for leaf, array in self.pairs:
-            array[rows] = leaf.pick(observation) if leaf.path else observation
+            value = leaf.pick(observation) if leaf.path else observation
+            # NumPy would broadcast some wrong shapes without a word.
+            if getattr(value, "shape", None) != leaf.shape and np.shape(value) != leaf.shape:
+                raise Breach(leaf.misshapen(value))
+            array[row] = value
+
+    def see_all(self, observations: Any) -> None:
+        for leaf, array in self.pairs:
+            array[:] = leaf.pick(observations)
 
     def see_mask(self, row: int, env: Env, observation: Any, info: dict[str, Any]) -> None:
-        self.current[-1][row] = masks.read(self.spaces.mask, env, observation, info)
+        mask, leaf = masks.read(self.spaces.mask, env, observation, info), self.spaces.observation[-1]
+        if mask.shape != leaf.shape:
+            raise Breach(leaf.misshapen(mask))
+        self.current[-1][row] = mask
 
-    def keep_final(self, row: int) -> None:
-        """Note the current observation as the last one of a truncated episode."""
+    def see_info(self, info: dict[str, Any], is_final: bool) -> None:
+        for key in self.info_keys:
+            if key in info:
+                value = np.asarray(info[key])
+                if value.size != 1 or value.dtype.kind not in "biuf":
+                    raise Breach(f"an info[{key!r}] that is no number, but {info[key]!r}")
+                if np.isfinite(value):
+                    for name in (f"info_{key}", f"final_{key}") if is_final else (f"info_{key}",):
+                        self.infos[name][0] += value.item()
+                        self.infos[name][1] += 1
+
+    def truncate(self, segment: Segment, t: int, row: int) -> None:
+        """Mark an episode as truncated, with the current observation as its last."""
+        segment.truncated[t, row] = True
         for finals, array in zip(self.finals, self.current, strict=True):
             finals.append(array[row].copy())
 
@@ -40,9 +76,19 @@ class Observer:
             for leaf, rows in zip(self.spaces.observation, finals, strict=True)
         ]
 
+    def take_infos(self) -> Sums:
+        infos = dict(self.infos)
+        self.infos.clear()
+        return infos
+
 
 class Lanes(Protocol):
     """Neighbouring lanes, stepped together."""
+
+    row: int  # The lane that is being stepped.
+
+    def open(self, source: Source, first_seed: int, closing: contextlib.ExitStack) -> None:
+        """Build and reset the environments, and leave it to `closing` to close them."""
 
     def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
         """Take `actions`, fill row `t` of the rewards and flags, and show the observer what came of them.
@@ -56,51 +102,51 @@ class Lanes(Protocol):
     def states(self) -> list[Any]:
         """`LaneState.environment` of each lane."""
 
-    def close(self) -> None: ...
-
 
 class SeparateLanes:
     """One environment in each lane. An episode's end and the next one's reset share a step."""
 
-    def __init__(self, envs: list[Env], first_seed: int, observer: Observer) -> None:
-        self.envs, self.observer = envs, observer
-        self.before_reset: list[Any] = [None] * len(envs)
-        for row, env in enumerate(envs):
-            self._show(row, *env.reset(seed=first_seed + row))
+    def __init__(self, count: int, observer: Observer) -> None:
+        self.observer, self.row = observer, 0
+        self.envs: list[Env] = []
+        self.before_reset: list[Any] = [None] * count
+
+    def open(self, source: Source, first_seed: int, closing: contextlib.ExitStack) -> None:
+        for row in range(len(self.before_reset)):
+            self.row = row
+            self.envs.append(closing.enter_context(contextlib.closing(source.make())))
+            self._show(row, *self.envs[row].reset(seed=first_seed + row))
 
     def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
-        rewards, show = segment.rewards[t], self._show
-        is_number = actions.ndim == 1 and actions.dtype == np.int64  # Spaces check Python's ints fastest.
-        each = actions.tolist() if is_number else actions
+        rewards, each, observer = segment.rewards[t], one_by_one(actions), self.observer
         for row in range(len(each)) if playing is None else playing.nonzero()[0].tolist():
+            self.row = row
             observation, rewards[row], terminated, truncated, info = self.envs[row].step(each[row])
+            if observer.info_keys:
+                observer.see_info(info, bool(terminated or truncated))
             if terminated:
                 segment.terminated[t, row] = True
             else:
-                show(row, observation, info)
+                self._show(row, observation, info)
                 if not truncated:
                     continue
-                segment.truncated[t, row] = True
-                self.observer.keep_final(row)
+                observer.truncate(segment, t, row)
             if playing is None:
                 self._reset(row)
             else:
                 playing[row] = False
-                self.observer.see(row, observation)  # A terminal state need not have a mask.
+                observer.see(row, observation)  # A terminal state need not have a mask.
 
     def restart(self) -> None:
         for row in range(len(self.envs)):
+            self.row = row
             self._reset(row)
 
     def states(self) -> list[Any]:
         return list(self.before_reset)
 
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
-
     def _reset(self, row: int) -> None:
-        self.before_reset[row] = self.envs[row].unwrapped.np_random.bit_generator.state
+        self.before_reset[row] = generator_state(self.envs[row])
         self._show(row, *self.envs[row].reset())
 
     def _show(self, row: int, observation: Any, info: dict[str, Any]) -> None:
@@ -109,16 +155,25 @@ class SeparateLanes:
             self.observer.see_mask(row, self.envs[row], observation, info)
 
 
+def generator_state(env: Env) -> Any:
+    """Older environments put NumPy's legacy generator there, which has no public bit generator."""
+    generator: Any = env.unwrapped.np_random
+    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else {}
+
+
 class NativeLane:
     """One lane that is a native vector of environments."""
 
-    def __init__(self, env: Vector, first_seed: int, observer: Observer) -> None:
-        self.env, self.observer = env, observer
+    def __init__(self, count: int, observer: Observer) -> None:
+        self.observer, self.row, self.resetting = observer, 0, np.zeros(count, bool)
+
+    def open(self, source: Source, first_seed: int, closing: contextlib.ExitStack) -> None:
+        assert source.make_vector
+        env = self.env = closing.enter_context(contextlib.closing(source.make_vector(len(self.resetting))))
         # Atari writes its mode into metadata that all vector environments share, so an attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env, "autoreset_mode", declared))
-        self.resetting = np.zeros(env.num_envs, bool)
-        observer.see(slice(None), env.reset(seed=first_seed)[0])
+        self.observer.see_all(env.reset(seed=first_seed)[0])
 
     def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
         observations, segment.rewards[t], terminated, truncated, info = self.env.step(actions)
@@ -129,21 +184,22 @@ class NativeLane:
         elif self.mode is AutoresetMode.NEXT_STEP:
             segment.valid[t], self.resetting = ~self.resetting, ended
         segment.terminated[t] = np.logical_and(counted, terminated)
-        segment.truncated[t] = counted > segment.terminated[t]
-        truncations = segment.truncated[t].nonzero()[0]
+        if self.observer.info_keys:
+            self._see_infos(info, segment.valid[t], ended)
+        truncations = (counted > segment.terminated[t]).nonzero()[0]
         if self.mode is AutoresetMode.SAME_STEP:
             for row in truncations:
                 self.observer.see(row, info["final_obs"][row])
-                self.observer.keep_final(row)
-        self.observer.see(slice(None), observations)
+                self.observer.truncate(segment, t, row)
+        self.observer.see_all(observations)
         if self.mode is not AutoresetMode.SAME_STEP:
             for row in truncations:
-                self.observer.keep_final(row)
+                self.observer.truncate(segment, t, row)
         if self.mode is AutoresetMode.DISABLED and ended.any():
-            self.observer.see(slice(None), self.env.reset(options={"reset_mask": ended})[0])
+            self.observer.see_all(self.env.reset(options={"reset_mask": ended})[0])
 
     def restart(self) -> None:
-        self.observer.see(slice(None), self.env.reset()[0])
+        self.observer.see_all(self.env.reset()[0])
 
     def states(self) -> list[Any]:
         env = self.env
@@ -152,5 +208,13 @@ class NativeLane:
         arrays = {name: value.copy() for name, value in vars(env).items() if isinstance(value, np.ndarray)}
         return [{"arrays": arrays, "generator": env.np_random.bit_generator.state}]
 
-    def close(self) -> None:
-        self.env.close()
+    def _see_infos(self, info: dict[str, Any], valid: Array, ended: Array) -> None:
+        """A vector's info holds a column for each key, and under `_key` the rows that have a value."""
+        for row in valid.nonzero()[0]:
+            columns = info.get("final_info", info) if ended[row] else info
+            keys = (
+                key
+                for key in self.observer.info_keys
+                if key in columns and columns.get(f"_{key}", valid)[row]
+            )
+            self.observer.see_info({key: columns[key][row] for key in keys}, bool(ended[row]))

@@ -1,95 +1,158 @@
-"""Find the environment that a user named."""
+"""Find the environment that a user named, and say how to build it in any process."""
 
+import ast
 import contextlib
+import copy
 import difflib
 import functools
 import importlib
-import importlib.util
-import pkgutil
+import inspect
+import json
 import sys
-import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
+from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from callboard.core import names
 from callboard.core.errors import InputError
+from callboard.core.settings import setting, settings
+from callboard.core.spaces import MASK_KEY
 
 Env = gymnasium.Env[Any, Any]
 Vector = VectorEnv[Any, Any, Any]
-EXTRAS = ("atari", "box2d", "mujoco")
+UNSTORABLE = "(objects that were given from Python)"
+
+
+@settings
+class Environment:
+    env: Any = setting(None, "a Gymnasium id, module:Id-v0 or module:factory")
+    env_kwargs: tuple[Any, ...] = setting((), "its keyword arguments, as KEY=VALUE or one JSON object")
+    wrappers: tuple[Any, ...] = setting(
+        (), "wrappers, innermost first, as Name, module:Name or Name(key=value)"
+    )
+    frame_stack: int | None = setting(
+        None, "observations to stack (default: 4 for Atari, else 1)", min=1, max=256
+    )
+    info_keys: tuple[str, ...] = setting((), "numbers in the environment's info to report as metrics")
+    step_timeout: float = setting(
+        120.0, "seconds after which a step counts as hung; 0 is never", min=0, max=10**6
+    )
 
 
 @dataclass(frozen=True)
 class Source:
-    """How to build an environment in any process. It holds the registration itself, since workers lack it."""
+    """It holds the registration itself, since workers lack it. `recipe` is what a run stores of it."""
 
-    name: str
-    make: Callable[[], Env]
-    make_vector: Callable[[int], Vector] | None = None
-    vector_only: bool = False
+    recipe: dict[str, Any]
+    make: Callable[..., Env]  # Takes further keyword arguments for the environment.
+    make_vector: Callable[[int], Vector] | None
+    vector_only: bool
+    info_keys: tuple[str, ...]
+    step_timeout: float
+    for_filming: dict[str, str]  # What to ask of `make` for frames, if it can be asked.
+    registrations: list[EnvSpec] = field(default_factory=list)  # Those that a factory turned out to use.
+
+    @property
+    def name(self) -> str:
+        return str(self.recipe["env"])
 
     @contextlib.contextmanager
-    def opened(self, native: bool) -> Iterator[Any]:
-        """One environment, or a native vector of one. Whatever it raises is bad input."""
-        with _blame(self.name):
-            env = self.make_vector(1) if native and self.make_vector else self.make()
-            if not isinstance(env, VectorEnv if native else gymnasium.Env):
-                raise InputError(f"{self.name} gave a {type(env).__name__}. It must give one gymnasium.Env.")
-            with contextlib.closing(env):
-                yield env
+    def opened(self, native: bool, **kwargs: Any) -> Iterator[Any]:
+        """One environment, or a native vector of one."""
+        with names.blamed(self.name):
+            env = self.make_vector(1) if native and self.make_vector else self.make(**kwargs)
+        used = gymnasium.registry.get(getattr(env.unwrapped.spec, "id", ""))
+        if used and not any(spec is used for spec in self.registrations):
+            self.registrations.append(used)
+        with contextlib.closing(env):
+            yield env
 
 
-def find(env: str | Callable[[], Env]) -> Source:
-    """Resolve a Gymnasium id, `module:Id-v0`, `module:factory` or a callable."""
+def find(environment: Environment) -> Source:
+    kwargs, wrapping = _keywords(environment.env_kwargs), [_wrapper(each) for each in environment.wrappers]
+    name, target = _target(environment.env)
+    is_atari = isinstance(target, EnvSpec) and str(target.entry_point).startswith("ale_py")
+    make_vector = None
+    if isinstance(target, EnvSpec) and target.vector_entry_point and not target.additional_wrappers:
+        # Atari's vector form would clip the rewards, and reported returns are the game's own.
+        options: dict[str, Any] = {"reward_clipping": False} if is_atari else {}
+        is_plain = not (kwargs or wrapping) and environment.frame_stack in (None, 4 if is_atari else 1)
+        if is_plain or target.entry_point is None:
+            make_vector = functools.partial(gymnasium.make_vec, target, **options | kwargs)
+    vector_only = isinstance(target, EnvSpec) and target.entry_point is None
+    if vector_only and (wrapping or environment.frame_stack):
+        raise InputError(f"{name} has only a vector form, which takes no wrappers and no frame stack.")
+
+    recipe: dict[str, Any] = {"env": name, "wrappers": [names.name_of(each) for each in environment.wrappers]}
+    try:
+        recipe["env_kwargs"] = json.dumps(kwargs)
+    except (TypeError, ValueError):
+        recipe["env_kwargs"] = UNSTORABLE
+    if environment.frame_stack:
+        recipe["frame_stack"] = environment.frame_stack
+    shows_pixels = is_atari and kwargs.get("obs_type") != "ram"
+    if shows_pixels:
+        wrapping.insert(
+            0, functools.partial(wrappers.AtariPreprocessing, frame_skip=kwargs.pop("frameskip", 4))
+        )
+        kwargs["frameskip"] = 1
+    if (frames := environment.frame_stack or (4 if shows_pixels else 1)) > 1:
+        wrapping.append(functools.partial(_stacked, frames=frames))
+    make = functools.partial(_make, name, target, wrapping, **kwargs)
+    filming = (
+        {"render_mode": "rgb_array"} if isinstance(target, EnvSpec) or _takes(target, "render_mode") else {}
+    )
+    return Source(
+        recipe, make, make_vector, vector_only, environment.info_keys, environment.step_timeout, filming
+    )
+
+
+def wrapper_parts(text: str) -> tuple[str, list[Any], dict[str, Any]]:
+    """`Name(1, key=2)` as a `module:Name` and its arguments, which must be literals."""
+    name, bracket, arguments = text.partition("(")
+    try:
+        call: Any = ast.parse(f"f({arguments}" if bracket else "f()", mode="eval").body
+        keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+        full_name = name if ":" in name else f"gymnasium.wrappers:{name}"
+        return full_name.strip(), [ast.literal_eval(each) for each in call.args], keywords
+    except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):
+        raise InputError(
+            f"Write the wrapper {text!r} as module:Name(key=value), with plain values."
+        ) from None
+
+
+def _target(env: Any) -> tuple[str, EnvSpec | Callable[..., Env]]:
+    """The name by which a later command finds the environment, and its registration or factory."""
     if callable(env):
-        named = env if hasattr(env, "__qualname__") else type(env)
-        return Source(f"{named.__module__}:{named.__qualname__}", env)
+        return names.name_of(env), env
     if not isinstance(env, str):
         raise InputError(f"env must be a name, or a function that makes an environment; got {env!r}.")
     module, _, name = env.rpartition(":")
     if module:
-        _search_current_folder()
-        with _blame(env):
-            imported = importlib.import_module(module)
+        imported = names.resolve(f"{module}:")
         if name not in gymnasium.registry and hasattr(imported, name):
-            return Source(env, pkgutil.resolve_name(env))
+            return env, getattr(imported, name)
     elif name.startswith("ALE/") or "NoFrameskip" in name:
-        with _blame(env, extra="atari"):
+        with names.needing("atari", env):
             importlib.import_module("ale_py")
-    return _registered(env, _spec(name))
+    spec = _spec(name)
+    home = names.name_of(spec.entry_point or spec.vector_entry_point).partition(":")[0].partition(".")[0]
+    return env if module or home in ("gymnasium", "__main__") or env.startswith(
+        "ALE/"
+    ) else f"{home}:{env}", spec
 
 
-def refuse_foreign_code(env: str, beside: Path | None = None) -> None:
-    """A name read from a file may import a module of the current folder, and no other.
-
-    A policy file's neighbours came with it, so for a name from there, the folder `beside` is out as well.
-    """
-    if ":" not in env:
-        return
-    _search_current_folder()
-    top = env.partition(":")[0].partition(".")[0]
-    found = importlib.util.find_spec(top) if top.isidentifier() and top != "__main__" else None
-    places = (
-        [Path(place) for place in found.submodule_search_locations or [found.origin or "/"]] if found else []
-    )
-    if not places or any(
-        place.parent != Path.cwd() or (beside and beside.resolve() in (place, place.parent))
-        for place in places
-    ):
-        raise InputError(
-            f"The stored environment {env!r} is not a module of your own in the current folder. "
-            "To run its code, name it with --env."
-        )
-
-
-def _search_current_folder() -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # Last, so that a stray file can't shadow a library.
+def _takes(factory: Callable[..., Env], keyword: str) -> bool:
+    try:
+        inspect.signature(factory).bind_partial(**{keyword: None})
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _spec(name: str) -> EnvSpec:
@@ -97,55 +160,75 @@ def _spec(name: str) -> EnvSpec:
         return gymnasium.registry[name]
     versions = [spec.id for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
     nearest = versions[-1:] or difflib.get_close_matches(name, gymnasium.registry, n=1)
-    remedy = (
-        f"Did you mean {nearest[0]}?"
-        if nearest
-        else "Name its module too, as module:Id-v0 or module:factory."
-    )
-    raise InputError(f"Unknown environment {name!r}. {remedy}")
-
-
-def _registered(name: str, spec: EnvSpec) -> Source:
-    make = functools.partial(_make, spec)
-    if spec.vector_entry_point is None or spec.additional_wrappers:
-        return Source(name, make)
-    # Atari's vector form would clip the rewards, and reported returns are the game's own.
-    is_atari = str(spec.vector_entry_point).startswith("ale_py")
-    options: dict[str, Any] = {"reward_clipping": False} if is_atari else {}
-    return Source(
-        name, make, functools.partial(gymnasium.make_vec, spec, **options), spec.entry_point is None
+    remedy = f"Did you mean {nearest[0]}? " if nearest else ""
+    raise InputError(
+        f"Unknown environment {name!r}. {remedy}Name your own as module:Id-v0 or module:factory."
     )
 
 
-def _make(spec: EnvSpec) -> Env:
-    if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        importlib.import_module("gymnasium.envs.mujoco")  # It says which extra is missing.
-        import mujoco
+def _keywords(items: tuple[Any, ...]) -> dict[str, Any]:
+    keywords: dict[str, Any] = {}
+    for item in items:
+        if isinstance(item, str) and "=" in item and not item.lstrip().startswith("{"):
+            key, _, text = item.partition("=")
+            keywords[key.replace("-", "_")] = _literal(text)
+        elif isinstance(table := _literal(item) if isinstance(item, str) else item, Mapping):
+            keywords |= table
+        else:
+            raise InputError(f"Give env_kwargs as KEY=VALUE, or as one JSON object; got {item!r}.")
+    return keywords
 
-        # MuJoCo would repeat each warning for every environment, and log it in the current folder.
-        mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or _warn_once)
-    return gymnasium.make(spec, disable_env_checker=True)
+
+def _literal(text: str) -> Any:
+    """A value as JSON or Python writes it, or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text
+
+
+def _wrapper(wrapper: Any) -> Callable[[Env], Env]:
+    if callable(wrapper):
+        return wrapper  # type: ignore[no-any-return]
+    name, arguments, keywords = wrapper_parts(str(wrapper))
+    wrap = names.resolve(name)
+    return lambda env: wrap(env, *arguments, **keywords)
+
+
+def _make(name: str, target: Any, wrapping: list[Callable[[Env], Env]], /, **kwargs: Any) -> Env:
+    if isinstance(target, EnvSpec):
+        if str(target.entry_point).startswith("gymnasium.envs.mujoco"):
+            _quieten_mujoco()
+        env = gymnasium.make(target, **{"disable_env_checker": True} | kwargs)
+    else:
+        env = target(**kwargs)
+    for wrap in wrapping:
+        env = wrap(env)
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(f"{name} gave a {names.name_of(type(env))}. It must give one gymnasium.Env.")
+    return env
+
+
+def _stacked(env: Env, frames: int) -> Env:
+    """Gymnasium's stack keeps the arrays that it is given, so they are copied. A mask is not stacked."""
+    space: Any = env.observation_space
+    stack: Any = wrappers.FrameStackObservation(
+        wrappers.TransformObservation(env, copy.deepcopy, None), frames
+    )
+    if not (isinstance(space, gymnasium.spaces.Dict) and MASK_KEY in space.spaces):
+        return stack  # type: ignore[no-any-return]
+    space = gymnasium.spaces.Dict({**stack.observation_space, MASK_KEY: space[MASK_KEY]})
+    return wrappers.TransformObservation(stack, lambda seen: seen | {MASK_KEY: seen[MASK_KEY][-1]}, space)
+
+
+def _quieten_mujoco() -> None:
+    """MuJoCo would repeat each warning for every environment, and log it in the current folder."""
+    importlib.import_module("gymnasium.envs.mujoco")  # It says which extra is missing.
+    import mujoco
+
+    mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or _warn_once)
 
 
 @functools.cache
 def _warn_once(message: str) -> None:
     print(f"MuJoCo: {message}", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _blame(name: str, extra: str = "") -> Iterator[None]:
-    """Turn whatever the user's environment raises into one line that says where."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        extra = extra or next((each for each in EXTRAS if f"gymnasium[{each}]" in str(error)), "")
-        if extra:
-            raise InputError(
-                f"{name} needs the {extra} extra. In Callboard's folder, run: pip install '.[{extra}]'"
-            ) from error
-        raise InputError(f"{name} can't be imported: {error}. Check the name, or install it.") from error
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        raise InputError(f"{name} failed at {frame.filename}:{frame.lineno}: {error!r}") from error

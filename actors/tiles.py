@@ -2,52 +2,63 @@
 
 import contextlib
 import dataclasses
-import traceback
 import zlib
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from callboard.actors.episodes import Episode, Episodes
+from callboard.actors import faults
+from callboard.actors.episodes import Episode, Episodes, in_sequence
 from callboard.actors.lanes import Lanes, NativeLane, Observer, SeparateLanes
 from callboard.actors.sources import Source
 from callboard.core import seeds
+from callboard.core.distributions import Generated
 from callboard.core.errors import RunError
 from callboard.core.experiment import Task
-from callboard.core.messages import STEP_FIELDS, LaneState, Segment
+from callboard.core.messages import LaneState, Segment
 from callboard.core.networks import PolicyNetwork
-from callboard.core.spaces import ActionMap, Array
+from callboard.core.spaces import ActionMap, Array, Leaf
 
 LONGEST_STRIDE = 32
-DEAD_END = "an action mask with no valid action, in a state that is not terminal"
 
 
 class Tile:
     """The network always sees `task.tile` rows, and an environment always sits in the same one.
 
     Rows hosted elsewhere are padding. A batch of any other size would round differently, so this is what
-    makes an action independent of where its lane runs. An `evaluation` tile is greedy, on seeds of its own.
+    makes an action independent of where its lane runs. An `evaluation` tile has seeds of its own.
     """
 
-    def __init__(self, source: Source, task: Task, lanes: list[range], *, evaluation: bool = False) -> None:
-        self.name, self.task, self.lanes, self.evaluation = source.name, task, lanes, evaluation
+    def __init__(
+        self,
+        source: Source,
+        task: Task,
+        lanes: list[range],
+        *,
+        evaluation: bool = False,
+        greedy: bool = False,
+        to_environment: ActionMap | None = None,
+    ) -> None:
+        self.source, self.task, self.lanes, self.greedy = source, task, lanes, greedy
         self.envs = range(lanes[0].start, lanes[-1].stop)
         self.rows = self._rows(self.envs, self.envs.start - self.envs.start % task.tile)
-        self.generators = [seeds.generator(task.seed, seeds.Stream.ACTIONS, lane.start) for lane in lanes]
-        self.to_environment = ActionMap(task.spaces.action)
+        stream = seeds.Stream.EVALUATION_ACTIONS if evaluation else seeds.Stream.ACTIONS
+        self.generators = [seeds.generator(task.seed, stream, lane.start) for lane in lanes]
+        self.to_environment = to_environment or ActionMap(task.spaces.action)
         self.episodes = Episodes(len(self.envs))
-        self.steps = np.zeros(len(self.envs), np.int64)  # Of each environment, for messages.
+        self.steps = np.zeros(len(self.envs), np.int64)  # Of each environment before the current stride.
+        self.valid, self.t = np.zeros((0, len(self.envs)), bool), 0  # That stride's, for messages.
         padded = task.spaces.blank_observations(task.tile)
+        self.must_check_each_step = any(leaf.kind in ("choice", "mask") for leaf in task.spaces.observation)
         self.network_input = [torch.from_numpy(array) for array in padded]
-        self.observer = Observer(task.spaces, [array[self.rows] for array in padded])
+        self.observer = Observer(task.spaces, [array[self.rows] for array in padded], source.info_keys)
+        self.stepper: Lanes = (NativeLane if task.native else SeparateLanes)(len(self.envs), self.observer)
         seed = seeds.environment_seed(task.seed, self.envs.start, evaluation=evaluation)
-        self.stepper: Lanes
-        with self._blame():
-            if task.native and source.make_vector:
-                self.stepper = NativeLane(source.make_vector(len(self.envs)), seed, self.observer)
-            else:
-                self.stepper = SeparateLanes([source.make() for _ in self.envs], seed, self.observer)
+        with contextlib.ExitStack() as closing:
+            with self._watched():
+                self.stepper.open(source, seed, closing)
+            self.close = closing.pop_all().close
 
     def collect(
         self, network: PolicyNetwork, steps: int, round: int, version: int
@@ -64,27 +75,14 @@ class Tile:
         episodes = [episode for some in ended for episode in some]
         if len(episodes) < len(self.envs):
             raise RunError(
-                f"An episode of {self.name}, in environment {self.envs[self.episodes.lengths.argmax()]}, "
+                f"An episode of {self.source.name}, in environment "
+                f"{self.envs[self.episodes.lengths.argmax()]}, "
                 f"has not ended after {longest:,} steps. Raise --max-episode-steps, or give it a time limit."
             )
-        with self._blame():
+        with self._watched():
             self.stepper.restart()
-        length = max(episode.length for episode in episodes)
-        observations = zip(*(part.observations for part in parts), strict=True)
-        finals = zip(*(part.final_observations for part in parts), strict=True)
-        return Segment(
-            round=round,
-            version=version,
-            first_env=self.envs.start,
-            observations=[
-                np.concatenate([leaf[0][:1], *(part[1:] for part in leaf)])[: length + 1]
-                for leaf in observations
-            ],
-            final_observations=[np.concatenate(leaf) for leaf in finals],
-            lanes=self._lane_states(),
-            **{
-                name: np.concatenate([getattr(part, name) for part in parts])[:length] for name in STEP_FIELDS
-            },
+        return dataclasses.replace(
+            in_sequence(parts), round=round, version=version, lanes=self._lane_states()
         ), episodes
 
     def play(self, network: PolicyNetwork, longest: int) -> Iterator[tuple[Segment, list[Episode]]]:
@@ -95,9 +93,6 @@ class Tile:
             yield self._stride(network, steps, playing)
             taken += steps
 
-    def close(self) -> None:
-        self.stepper.close()
-
     @torch.inference_mode()
     def _stride(
         self, network: PolicyNetwork, steps: int, playing: Array | None = None
@@ -105,16 +100,19 @@ class Tile:
         segment, distribution = self._blank_segment(steps), network.distribution
         observed = list(zip(segment.observations, self.observer.current, strict=True))
         outputs, actions = [], []
-        with self._blame():
-            for t, noise in enumerate(self._noise(network, steps, playing).unbind()):
+        self.valid = segment.valid
+        with self._earliest_fault_first(segment), self._watched():
+            for t, noise in enumerate(
+                [None] * steps if self.greedy else self._noise(network, steps, playing)
+            ):
+                self.t = t
                 for history, current in observed:
                     history[t] = current
                 if playing is not None:
                     segment.valid[t] = playing
-                if self.task.spaces.mask:
-                    self._refuse_dead_ends(segment, t)
-                output = network(network.inputs(self.network_input))
-                action = distribution.mode(output) if self.evaluation else distribution.sample(output, noise)
+                if self.must_check_each_step:
+                    self._refuse_unusable_now(segment.valid[t])
+                action, output = network.act(self.network_input, noise)
                 self.stepper.step(self.to_environment(action.numpy()[self.rows]), segment, t, playing)
                 outputs.append(output)
                 actions.append(action)
@@ -123,10 +121,11 @@ class Tile:
 
         taken = torch.stack(actions)
         segment.actions[:] = taken.numpy()[:, self.rows]
-        segment.log_probs[:] = distribution.log_prob(torch.stack(outputs), taken).numpy()[:, self.rows]
+        if not isinstance(distribution, Generated):
+            segment.log_probs[:] = distribution.log_prob(torch.stack(outputs), taken).numpy()[:, self.rows]
         segment.final_observations = self.observer.take_finals()
         self._refuse_unusable(segment)
-        self.steps += segment.valid.sum(0)
+        self.steps, self.t = self.steps + segment.valid.sum(0), 0
         return segment, self.episodes.finished_in(segment)
 
     def _noise(self, network: PolicyNetwork, steps: int, playing: Array | None) -> torch.Tensor:
@@ -179,40 +178,53 @@ class Tile:
             )
         return states
 
-    def _refuse_dead_ends(self, segment: Segment, t: int) -> None:
-        """Before the step, which the environment would otherwise be given a masked action for."""
-        stuck = self.task.spaces.observation[-1].unusable(segment.observations[-1][t]) & segment.valid[t]
-        if stuck.any():
-            raise self._fault(DEAD_END, segment, t, int(stuck.argmax()))
+    def _refuse_unusable_now(self, valid: Array) -> None:
+        """What must not wait for the stride's end: it would break the network, or give a forbidden action."""
+        for leaf, current in zip(self.task.spaces.observation, self.observer.current, strict=True):
+            if leaf.kind in ("choice", "mask"):
+                unusable = leaf.unusable(current)
+                if (unusable := unusable & valid if leaf.kind == "mask" else unusable).any():
+                    raise self._fault(_unusable(leaf), self.t, int(unusable.argmax()))
 
     def _refuse_unusable(self, segment: Segment) -> None:
-        faults = {"a reward that is not finite": ~np.isfinite(segment.rewards)}
+        found = {"a reward that is not finite": ~np.isfinite(segment.rewards)}
         for leaf, seen, finals in zip(
             self.task.spaces.observation, segment.observations, segment.final_observations, strict=True
         ):
-            is_mask = leaf.kind == "mask"
-            unusable = np.zeros(seen.shape[:2], bool) if is_mask else leaf.unusable(seen)
+            unusable = np.zeros(seen.shape[:2], bool) if leaf.kind == "mask" else leaf.unusable(seen)
             unusable[1:][segment.truncated] |= leaf.unusable(finals)
-            faults[
-                DEAD_END if is_mask else f"an {leaf.label} that is not finite, or lies outside its space"
-            ] = unusable
-        for fault, where in faults.items():
+            found[_unusable(leaf)] = unusable
+        for fault, where in found.items():
             if where.any():
-                raise self._fault(fault, segment, *np.argwhere(where)[0])
-
-    def _fault(self, fault: str, segment: Segment, t: int, row: int) -> RunError:
-        step = self.steps[row] + segment.valid[:t, row].sum()
-        return RunError(f"{self.name} gave {fault}, in environment {self.envs[row]} at its step {step}.")
+                raise self._fault(fault, *np.argwhere(where)[0])
 
     @contextlib.contextmanager
-    def _blame(self) -> Iterator[None]:
-        """Carry the traceback as text, so that it reads the same from a Ray worker as from this process."""
+    def _earliest_fault_first(self, segment: Segment) -> Iterator[None]:
+        """A NaN observation gives a NaN action, and the environment may then raise over that."""
         try:
             yield
         except RunError:
+            segment.final_observations = self.observer.take_finals()
+            self._refuse_unusable(segment)
             raise
-        except Exception as error:
-            trace = "".join(traceback.format_exception(error)).rstrip()
-            raise RunError(
-                f"{self.name} failed among environments {self.envs[0]}-{self.envs[-1]}:\n{trace}"
-            ) from None
+
+    def _fault(self, fault: str, t: int, row: int) -> RunError:
+        return RunError(f"{self.source.name} gave {fault}, {self._where(t, row)}.")
+
+    def _where(self, t: int, row: int) -> str:
+        return f"in environment {self.envs[row]} at its step {self.steps[row] + self.valid[:t, row].sum()}"
+
+    def _watched(self) -> contextlib.AbstractContextManager[None]:
+        def where() -> str:
+            return (
+                self._where(self.t, self.stepper.row)
+                + " (or another of its native vector)" * self.task.native
+            )
+
+        return faults.named(self.source.name, self.source.step_timeout, where)
+
+
+def _unusable(leaf: Leaf) -> str:
+    if leaf.kind == "mask":
+        return "an action mask with no valid action, in a state that is not terminal"
+    return f"an {leaf.label} that {'lies outside its space' if leaf.kind == 'choice' else 'is not finite'}"

@@ -7,28 +7,40 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from callboard.api import evaluate, load, train
-    from callboard.core.errors import InputError, RunError
-    from callboard.core.policy import Policy
-    from callboard.learner.ddqn import DDQN
-    from callboard.learner.ppo import PPO
-    from callboard.learner.reinforce import REINFORCE
-    from callboard.runtime.driver import Run
-
-__all__ = ["DDQN", "PPO", "REINFORCE", "InputError", "Policy", "Run", "RunError", "evaluate", "load", "train"]
+    from callboard.checking import check as check
+    from callboard.core.errors import InputError as InputError
+    from callboard.core.errors import RunError as RunError
+    from callboard.core.errors import StopRun as StopRun
+    from callboard.core.policy import Policy as Policy
+    from callboard.exporting import export as export
+    from callboard.learner.ddqn import DDQN as DDQN
+    from callboard.learner.gan_bc import GANBC as GANBC
+    from callboard.learner.ppo import PPO as PPO
+    from callboard.learner.reinforce import REINFORCE as REINFORCE
+    from callboard.loading import load as load
+    from callboard.playing import evaluate as evaluate
+    from callboard.playing import record as record
+    from callboard.runtime.driver import Run as Run
+    from callboard.training import train as train
 
 _HOMES = {
     "DDQN": "learner.ddqn",
+    "GANBC": "learner.gan_bc",
     "PPO": "learner.ppo",
     "REINFORCE": "learner.reinforce",
     "InputError": "core.errors",
+    "RunError": "core.errors",
+    "StopRun": "core.errors",
     "Policy": "core.policy",
     "Run": "runtime.driver",
-    "RunError": "core.errors",
-    "evaluate": "api",
-    "load": "api",
-    "train": "api",
+    "check": "checking",
+    "evaluate": "playing",
+    "export": "exporting",
+    "load": "loading",
+    "record": "playing",
+    "train": "training",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

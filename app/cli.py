@@ -2,24 +2,26 @@
 
 import argparse
 import dataclasses
-import difflib
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any
 
 from callboard import config
 from callboard.core.errors import InputError, RunError
-from callboard.core.settings import declared
+from callboard.flags import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser("callboard", "Fast, repeatable reinforcement learning on Ray.")
-    parser.add_argument("command", choices=COMMANDS, help="train a policy, or evaluate one")
+    parser = Parser("callboard", "Fast, repeatable reinforcement learning on Ray.")
+    parser.add_argument(
+        "command", choices=COMMANDS, help=" ".join(f"{k}: {v.__doc__}" for k, v in COMMANDS.items())
+    )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `callboard COMMAND --help`")
     try:
         chosen = parser.parse(sys.argv[1:] if argv is None else argv)
-        COMMANDS[chosen["command"]](chosen["arguments"])
+        command = COMMANDS[chosen["command"]]
+        command(Parser(f"callboard {chosen['command']}", str(command.__doc__)), chosen["arguments"])
     except (InputError, RunError) as error:
         print(f"callboard: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -28,88 +30,112 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(argv: Sequence[str]) -> None:
-    parser = _Parser("callboard train", "Train a policy, and write a run folder.")
-    parser.add_argument("algorithm", choices=config.ALGORITHMS)
+def _train(parser: Parser, argv: Sequence[str]) -> None:
+    """Train a policy, and write a run folder."""
+    parser.add_argument("algorithm", help=f"{', '.join(config.ALGORITHMS)}, or module:Class")
     parser.add_argument("settings", nargs=argparse.REMAINDER, help="see `callboard train ALGORITHM --help`")
     chosen = parser.parse(argv)
 
-    from callboard import api
-    from callboard.core.experiment import Experiment
-    from callboard.runtime.placement import Placement
+    from callboard.training import GROUPS, train
 
-    algorithm = config.algorithm_class(chosen["algorithm"])
-    parser = _Parser(
-        f"callboard train {algorithm.name}",
+    algorithm = config.algorithm_class(chosen["algorithm"], GROUPS)
+    parser = Parser(
+        f"callboard train {chosen['algorithm']}",
         f"{algorithm.__doc__} Flags beat --config, then comes the environment's preset, then these defaults.",
     )
     parser.add_argument(
         "--config", metavar="FILE", help="a TOML file of settings, such as a run's config.toml"
     )
-    parser.add_settings(Experiment, "the experiment", **algorithm.defaults)
-    parser.add_settings(algorithm, algorithm.name)
-    parser.add_settings(Placement, "placement, which is not stored")
-    run = api.train(algorithm, **parser.parse(chosen["settings"]))
+    for group in (*GROUPS[:2], algorithm, *GROUPS[2:]):
+        parser.add_settings(group, **algorithm.defaults)
+    run = train(algorithm, **parser.parse(chosen["settings"]))
+    summary, unit = run.summary, "steps" if run.summary["steps"] else "updates"
     print(
-        f"Trained for {run.summary['steps']:,} steps in {run.summary['seconds']:,.1f} s. "
-        f"The policy is in {run.folder}"
+        f"Trained for {summary[unit]:,} {unit} in {summary['seconds']:,.1f} s. The policy is in {run.folder}"
     )
+    for which in ("last", "best"):
+        if score := summary[f"{which}_evaluation"]:
+            normalised = (
+                f", normalised {score['normalised_score']:.1f}" if "normalised_score" in score else ""
+            )
+            print(f"{which.title()} evaluation, after {score[unit]:,} {unit}: {_in_words(score)}{normalised}")
 
 
-def _eval(argv: Sequence[str]) -> None:
-    from callboard import api
-    from callboard.actors.evaluation import Evaluation
+def _eval(parser: Parser, argv: Sequence[str]) -> None:
+    """Play episodes with a trained policy, and print its score."""
+    from callboard.playing import evaluate
 
-    parser = _Parser("callboard eval", "Play greedy episodes with a trained policy, and print its score.")
-    parser.add_argument("policy", metavar="DIR|FILE", help="a run folder, or a policy file")
-    parser.add_argument("--env", help="the environment to play (default: the one it was trained on)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_settings(Evaluation, "episodes")
-    settings = parser.parse(argv)
+    parser.add_argument("--video", metavar="FILE", help="film one episode, as .mp4")
+    settings = _for_playing(parser).parse(argv)
     as_json = settings.pop("json", False)
-    score = api.evaluate(**settings)
-    if score.cut_episodes:
-        print(f"{score.cut_episodes} episodes had not ended at --max-steps, and were cut.", file=sys.stderr)
-    if as_json:
-        print(json.dumps(dataclasses.asdict(score)))
-    else:
-        print(f"Return {score.mean_return:,.2f} ± {score.std_return:,.2f} over {score.episodes} episodes")
-
-
-COMMANDS = {"train": _train, "eval": _eval}
-
-
-class _Parser(argparse.ArgumentParser):
-    """Gives only the flags that were typed, as text, and raises InputError instead of printing its usage."""
-
-    def __init__(self, command: str, description: str) -> None:
-        super().__init__(
-            command, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    score = dataclasses.asdict(evaluate(**settings))
+    if score["cut_episodes"]:
+        print(
+            f"{score['cut_episodes']} episodes had not ended at --max-steps, and were cut.", file=sys.stderr
         )
+    print(json.dumps(score) if as_json else _in_words(score).capitalize())
 
-    def add_settings(self, cls: Any, title: str, **defaults: Any) -> None:
-        group = self.add_argument_group(title)
-        for name, field in declared(cls).items():
-            options: dict[str, Any] = {"metavar": "N" if field.type in (int, float) else name.upper()}
-            default = defaults.get(name, field.default)
-            if field.type is bool:
-                options = {"action": argparse.BooleanOptionalAction}
-            elif get_origin(field.type) is Literal:
-                options = {"metavar": "|".join(get_args(field.type))}
-            elif isinstance(default, tuple):
-                options, default = {"metavar": "N", "nargs": "*"}, " ".join(map(str, default))
-            help = field.metadata["help"] + ("" if default in (None, "") else f" (default: {default})")
-            group.add_argument(f"--{name.replace('_', '-')}", help=help, **options)
 
-    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
-        values, unknown = self.parse_known_args(argv)
-        if unknown:
-            flag = unknown[0].partition("=")[0]
-            nearest = difflib.get_close_matches(flag, self._option_string_actions, n=1)
-            if nearest:
-                raise InputError(f"Unknown setting {flag}. Did you mean {nearest[0]}?")
-            self.error(f"unknown setting {flag}")
-        return vars(values)
+def _record(parser: Parser, argv: Sequence[str]) -> None:
+    """Write a policy's episodes as a Minari dataset."""
+    from callboard.playing import record
+    from callboard.runtime.placement import Cluster
 
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
+    parser.add_argument("--out", metavar="DATASET", required=True, help="the dataset's folder")
+    _for_playing(parser).add_settings(Cluster)
+    settings = parser.parse(argv)
+    print(f"Recorded {settings['out']}: {_in_words(dataclasses.asdict(record(**settings)))}")
+
+
+def _export(parser: Parser, argv: Sequence[str]) -> None:
+    """Write a policy as one ONNX file."""
+    parser.add_argument("--onnx", metavar="FILE", required=True, help="the file to write")
+    settings = _with_policy(parser).parse(argv)
+
+    from callboard.exporting import export
+
+    inputs = ", ".join(export(**settings))
+    print(f"Wrote {settings['onnx']}, from {inputs} to action. It agrees with the policy in ONNX Runtime.")
+
+
+def _check(parser: Parser, argv: Sequence[str]) -> None:
+    """Say whether an environment is ready for a run, and how many actors it needs."""
+    from callboard.actors.sources import Environment
+    from callboard.checking import check
+
+    parser.add_argument("name", metavar="ENV", nargs="?", help="the same as --env")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_settings(Environment)
+    settings = parser.parse(argv)
+    as_json, env = settings.pop("json", False), settings.pop("name", None) or settings.pop("env", None)
+    if env is None:
+        parser.error("name an environment")
+    found = check(**settings | {"env": env})
+    print(json.dumps(dataclasses.asdict(found)) if as_json else found)
+    if not found.can_train:
+        raise RunError(f"{env} can't be trained on as it is.")
+
+
+COMMANDS = {"train": _train, "eval": _eval, "check": _check, "record": _record, "export": _export}
+
+
+def _with_policy(parser: Parser) -> Parser:
+    parser.add_argument("policy", metavar="DIR|FILE", help="a run folder, or a policy file")
+    parser.add_argument("--encoder", help="module:Class of the encoder, if the policy was trained with yours")
+    return parser
+
+
+def _for_playing(parser: Parser) -> Parser:
+    from callboard.actors.evaluation import Evaluation
+    from callboard.actors.sources import Environment
+
+    _with_policy(parser).add_settings(Evaluation)
+    parser.add_settings(Environment, "environment (default: the one that the policy was trained on)")
+    return parser
+
+
+def _in_words(score: dict[str, Any]) -> str:
+    return (
+        f"return {score['mean_return']:,.2f} ± {score['std_return']:,.2f} over {score['episodes']} episodes"
+    )

@@ -1,30 +1,51 @@
 """Where settings come from, beside flags and keywords: config files and presets."""
 
+import dataclasses
 import importlib.resources
-import pkgutil
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from callboard.core import names
 from callboard.core.errors import InputError
+from callboard.core.settings import declared
 
 ALGORITHMS = {
     "ppo": "callboard.learner.ppo:PPO",
     "reinforce": "callboard.learner.reinforce:REINFORCE",
     "ddqn": "callboard.learner.ddqn:DDQN",
+    "gan-bc": "callboard.learner.gan_bc:GANBC",
 }
+FINE_TUNING = "(fine-tuning)"
 MAX_FILE_BYTES = 2**20
 
 
-def algorithm_class(name: str) -> Any:
-    if name not in ALGORITHMS:
-        raise InputError(f"Unknown algorithm {name!r}. Choose from: {', '.join(ALGORITHMS)}.")
-    return pkgutil.resolve_name(ALGORITHMS[name])
+def algorithm_class(algorithm: Any, groups: Iterable[Any] = ()) -> Any:
+    """The class of a built-in name or `module:Class`. Its settings must not clash with those of `groups`."""
+    if isinstance(algorithm, str) and algorithm not in ALGORITHMS and ":" not in algorithm:
+        raise InputError(
+            f"Unknown algorithm {algorithm!r}. Choose from {', '.join(ALGORITHMS)}, or module:Class."
+        )
+    cls = names.resolve(ALGORITHMS.get(algorithm, algorithm))
+    missing = [
+        name
+        for name in ("name", "defaults", "metrics", "policy", "buffer", "learner")
+        if not hasattr(cls, name)
+    ]
+    if missing or not dataclasses.is_dataclass(cls):
+        lack = f"It lacks {', '.join(missing)}" if missing else "Decorate it with callboard.kit.settings"
+        raise InputError(f"{names.name_of(algorithm)} is no algorithm. {lack}.")
+    if clashes := [name for group in groups for name in declared(group) if name in declared(cls)]:
+        raise InputError(
+            f"{names.name_of(algorithm)} declares {clashes[0]}, which every run has. Put it in `defaults`."
+        )
+    return cls
 
 
-def preset(algorithm: str, env: str) -> dict[str, Any]:
+def preset(algorithm: str, env: object) -> dict[str, Any]:
     presets = tomllib.loads(importlib.resources.files("callboard").joinpath("presets.toml").read_text())
-    return dict(presets.get(algorithm, {}).get(env, {}))
+    return dict(presets.get(algorithm, {}).get(str(env).rpartition(":")[2], {}))
 
 
 def read_file(path: Path, algorithm: str) -> dict[str, Any]:
@@ -44,7 +65,7 @@ def read_file(path: Path, algorithm: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and name != "env_kwargs":
             raise InputError(f"{path} has a table, [{key}]. Put every setting at the top level.")
         if name in values:
             raise InputError(f"{path} sets {name} twice. Keep one.")

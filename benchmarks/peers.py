@@ -10,9 +10,10 @@ from workloads import WORKLOADS, PPOWork
 WARM_UP_SECONDS, TIMED_SECONDS = 1, 6
 DQN_STRIDE = 32  # Steps of each environment between two bursts of updates, as in Callboard.
 
+BASELINES = [{"threads": t, "subprocesses": s} for t, s in ((1, False), (2, False), (1, True))]
 SETUPS = {
-    "Stable-Baselines3": [{"threads": t, "subprocesses": s} for t in (1, 2) for s in (False, True)],
-    "SBX": [{"threads": t, "subprocesses": s} for t in (1, 2) for s in (False, True)],
+    "Stable-Baselines3": BASELINES,
+    "SBX": BASELINES,
     "RLlib": [{"threads": 1, "runners": 0}, {"threads": 2, "runners": 0}, {"threads": 1, "runners": 2}],
 }
 

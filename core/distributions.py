@@ -43,6 +43,11 @@ class Categorical(nn.Module):
     def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
         return (self._logits(outputs) + noise).argmax(-1)
 
+    def relaxed(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        """A sample as `[..., width]`, one-hot, with the gradient of its softmax (Jang et al., 2017)."""
+        soft = (self._logits(outputs) + noise).softmax(-1)
+        return (self.one_hot(self.sample(outputs, noise)) + (soft - soft.detach())).flatten(-2)
+
     def mode(self, outputs: Tensor) -> Tensor:
         return self._logits(outputs).argmax(-1)
 
@@ -112,3 +117,21 @@ class Gaussian(nn.Module):
 
     def entropy(self, outputs: Tensor) -> Tensor:
         return (self.log_std + 0.5 + HALF_LOG_TWO_PI).sum().expand(outputs.shape[:-1])
+
+
+class Generated(nn.Module):
+    """The outputs are the actions. Their noise went into the network, so they have no density."""
+
+    def __init__(self, dimensions: int, noise: int) -> None:
+        super().__init__()
+        self.noise_shape: tuple[int, ...] = (noise,)
+        self.width = dimensions
+
+    def noise(self, generator: np.random.Generator, steps: int, ranks: Array) -> Array:
+        return generator.standard_normal((steps, len(ranks), *self.noise_shape))
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return outputs
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return outputs

@@ -1,10 +1,12 @@
 """The learning settings that every algorithm shares."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from callboard.core.settings import setting, settings
-from callboard.core.spaces import Spaces
+from callboard.core.spaces import Array, Spaces
+from callboard.core.specs import Activation, PolicySpec
 
 S = TypeVar("S", range, list[Any])
 MAX_STEPS = 10**15  # Whole numbers pass through a float when they are parsed, and stay exact up to here.
@@ -14,7 +16,6 @@ MAX_STEPS = 10**15  # Whole numbers pass through a float when they are parsed, a
 class Experiment:
     """With the algorithm's own settings, these decide what a run learns. None means chosen at the start."""
 
-    env: str = setting("", "a Gymnasium id, module:Id-v0 or module:factory")
     steps: int = setting(1_000_000, "environment steps to take, rounded up to a round", min=1, max=MAX_STEPS)
     seed: int = setting(0, "seed of every random stream", min=0, max=MAX_STEPS)
     envs: int = setting(32, "environments to step", min=1, max=65_536)
@@ -30,6 +31,18 @@ class Experiment:
     horizon: int | None = setting(
         None, "steps over which schedules run (default: steps)", min=1, max=MAX_STEPS
     )
+    dataset: Any = setting(
+        None, "demonstrations: a Minari id or folder, an HDF5 or .npz file, or their folder"
+    )
+    init_from: Any = setting(None, "a run folder or policy file to start from")
+    encoder: Any = setting(None, "module:Class of an nn.Module that turns observations into features")
+    eval_every: int | None = setting(
+        None,
+        "steps, or with a dataset updates, between evaluations (default: never, or with a dataset ten times)",
+        min=0,
+        max=MAX_STEPS,
+    )
+    eval_episodes: int = setting(20, "episodes in each of them", min=1, max=100_000)
     compile: bool | None = setting(None, "compile the update (default: if the run is long enough to gain)")
 
 
@@ -47,11 +60,25 @@ class Task:
     horizon: int
     compile: bool | None
     stack_axes: tuple[int | None, ...] = ()  # For each leaf that is a stack of frames, the axis of time.
+    demonstrations: int = 0  # Rows in the dataset. With one, `steps` and `horizon` count updates.
+    encoder: Any = None
+    initial: tuple[PolicySpec, dict[str, Array]] | None = None  # The policy that the run starts from.
+
+    def policy(
+        self, hidden: tuple[int, ...], activation: Activation, normalise: bool, **more: Any
+    ) -> PolicySpec:
+        """An algorithm's policy, with the run's encoder and, from an earlier policy, its squashing."""
+        more.setdefault("squash", self.initial is not None and self.initial[0].squash)
+        return PolicySpec(self.spaces, hidden, activation, normalise, encoder=self.encoder, **more)
 
     def lanes(self) -> list[range]:
         """The environments of each lane: one, or a native vector that is a tile wide."""
         width = self.tile if self.native else 1
         return [range(first, min(first + width, self.envs)) for first in range(0, self.envs, width)]
+
+    def tiles(self, lanes: list[range]) -> list[list[range]]:
+        """Neighbouring `lanes`, by the tile that they sit in."""
+        return [list(some) for _, some in itertools.groupby(lanes, lambda lane: lane.start // self.tile)]
 
 
 def shares(items: S, count: int) -> list[S]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from callboard.core.experiment import Task
-from callboard.core.messages import Census, Priorities, Segment
+from callboard.core.messages import Census, Priorities
 from callboard.core.spaces import Array
 from callboard.core.specs import BufferSpec, PolicySpec
 
@@ -30,8 +30,8 @@ class Compilation:
 class Buffer(Protocol):
     """One shard of the buffer service. It never blocks."""
 
-    def add(self, segment: Segment) -> None:
-        """Stage a segment. Neither the order of arrival nor a repeat changes what `take` gives."""
+    def add(self, segment: Any) -> None:
+        """Stage a segment, or demonstrations. Neither their order nor a repeat changes what `take` gives."""
 
     def settle(self, round: int, priorities: Sequence[Priorities]) -> Census | None:
         """Apply `priorities`, and then the segments of `round`. While some are missing, do nothing."""

@@ -83,6 +83,15 @@ class Transitions:
     next_observations: list[Array]  # [M, ...] after the window. With γ = 0 the list is empty.
 
 
+@dataclass
+class Demonstrations:
+    """M observations, each with the action that was shown for it."""
+
+    first: int  # Rows that came before these.
+    observations: list[Array]  # [M, ...] for each leaf, raw. They have no action mask.
+    actions: Array  # [M, D], as a network would give them.
+
+
 class Priorities(NamedTuple):
     """What a learner sends back about the samples that it has used."""
 

@@ -1,19 +1,20 @@
 """The networks that actors, learners and stored policies share."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from callboard.core import seeds
-from callboard.core.distributions import Categorical, EpsilonGreedy, Gaussian
-from callboard.core.spaces import Array, Leaf
+from callboard.core.distributions import Categorical, EpsilonGreedy, Gaussian, Generated
+from callboard.core.errors import InputError, users_traceback
+from callboard.core.inputs import Inputs, OneHot, Pixels, Standardise
+from callboard.core.spaces import ActionMap, Array
 from callboard.core.specs import PolicySpec
-
-OBSERVATION_LIMIT = 10.0  # In standard deviations.
 
 
 @contextlib.contextmanager
@@ -51,52 +52,11 @@ class Tanh(nn.Module):
         return torch.add(self.minus_one, torch.sigmoid(x + x), alpha=2)
 
 
-class Standardise(nn.Module):
-    """A real leaf as a flat vector. The learner sets `mean` and `scale`, and they travel with the weights."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, leaf: Leaf, limit: float) -> None:
-        super().__init__()
-        self.width, self.limit = leaf.size, limit
-        self.register_buffer("mean", torch.zeros(leaf.size))
-        self.register_buffer("scale", torch.ones(leaf.size))
-
-    def forward(self, values: Tensor) -> Tensor:
-        return (
-            (values.reshape(-1, self.width).float() - self.mean)
-            .mul_(self.scale)
-            .clamp_(-self.limit, self.limit)
-        )
-
-
-class OneHot(nn.Module):
-    """A choice leaf as a flat vector, with one block for each component."""
-
-    offsets: Tensor
-
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__()
-        *starts, self.width = itertools.accumulate(leaf.options, initial=0)
-        self.register_buffer("offsets", torch.from_numpy(np.subtract(starts, leaf.low)), persistent=False)
-
-    def forward(self, values: Tensor) -> Tensor:
-        places = values.reshape(-1, len(self.offsets)).long() + self.offsets
-        return torch.zeros(len(places), self.width, device=places.device).scatter_(1, places, 1.0)
-
-
-class Pixels(nn.Module):
-    """An image leaf as `[B, C, H, W]`, still in `uint8`. Its shortest end axis holds the channels."""
-
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__()
-        self.stored = leaf.shape if len(leaf.shape) == 3 else (1, *leaf.shape)
-        self.order = (0, 1, 2) if self.stored[0] <= self.stored[2] else (2, 0, 1)
-        self.shape = tuple(self.stored[axis] for axis in self.order)
-
-    def forward(self, values: Tensor) -> Tensor:
-        return values.reshape(-1, *self.stored).permute(0, *(axis + 1 for axis in self.order))
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "tanh": Tanh,
+    "relu": nn.ReLU,
+    "leaky_relu": functools.partial(nn.LeakyReLU, 0.1),
+}
 
 
 class NatureCNN(nn.Module):
@@ -119,44 +79,71 @@ class NatureCNN(nn.Module):
         return encoded
 
 
-class Inputs(nn.ModuleList):
-    """From raw observations to network inputs, leaf by leaf. It has no parameters."""
+class UsersEncoder(nn.Module):
+    """The user's module, given one float tensor for each leaf, in its own shape. Images lie in [0, 1].
 
-    def __init__(self, spec: PolicySpec) -> None:
+    It always runs in evaluation mode, so that a row's features depend on that row and the weights alone.
+    """
+
+    def __init__(self, encoder: Any, inputs: Inputs) -> None:
         super().__init__()
-        for leaf in spec.spaces.features:
-            if leaf.kind == "real":
-                self.append(Standardise(leaf, OBSERVATION_LIMIT if spec.normalise else torch.inf))
-            else:
-                self.append(OneHot(leaf) if leaf.kind == "choice" else Pixels(leaf))
+        self.shapes = [part.shape for part in inputs if isinstance(part, Standardise | OneHot | Pixels)]
+        try:
+            self.module = (
+                (copy.deepcopy(encoder) if isinstance(encoder, nn.Module) else encoder()).cpu().eval()
+            )
+            with torch.no_grad():  # This call also gives lazy layers their shapes.
+                self.width: int = self([torch.zeros(2, *shape) for shape in self.shapes]).shape[1]
+        except Exception as error:
+            shapes = ", ".join(str(["B", *shape]).replace("'", "") for shape in self.shapes)
+            raise InputError(
+                f"The encoder must be an nn.Module, or make one with no arguments, that takes {shapes} and "
+                f"gives [B, features].\n{users_traceback(error)}"
+            ) from None
 
-    def forward(self, observations: Sequence[Tensor]) -> list[Tensor]:
-        """All leading axes of the observations become one. An action mask after them is passed on."""
-        masks = [mask.flatten(0, -2) for mask in observations[len(self) :]]
-        return [prepare(values) for prepare, values in zip(self, observations, strict=False)] + masks
+    def forward(self, parts: Sequence[Tensor]) -> Tensor:
+        shaped = (part.reshape(-1, *shape) for part, shape in zip(parts, self.shapes, strict=True))
+        features: Tensor = self.module(
+            *(part / 255 if part.dtype == torch.uint8 else part for part in shaped)
+        )
+        return features.flatten(1)
 
 
 class Trunk(nn.Module):
-    """From inputs to features `[B, width]`: a CNN for each image, then the hidden layers over everything."""
+    """From inputs to features `[B, width]`: the encoder or a CNN for each image, then the hidden layers.
 
-    def __init__(self, spec: PolicySpec, inputs: Inputs) -> None:
+    `extra` more numbers, such as noise or an action, join the first hidden layer as its last columns.
+    """
+
+    def __init__(self, spec: PolicySpec, inputs: Inputs, extra: int = 0) -> None:
         super().__init__()
-        self.encoders, self.layers, self.width = nn.ModuleDict(), nn.Sequential(), 0
-        self.leaves = len(inputs)
-        for index, part in enumerate(inputs):
-            if isinstance(part, Pixels):
-                self.encoders[str(index)] = NatureCNN(*part.shape)
-            self.width += part.width if isinstance(part, Standardise | OneHot) else NatureCNN.width
+        self.leaves, self.width = len(inputs), extra
+        self.encoder = None if spec.encoder is None else UsersEncoder(spec.encoder, inputs)
+        self.cnns, self.layers = nn.ModuleDict(), nn.Sequential()
+        if self.encoder is not None:
+            self.width += self.encoder.width
+        else:
+            for index, part in enumerate(inputs):
+                if isinstance(part, Pixels):
+                    self.cnns[str(index)] = NatureCNN(*part.shape)
+                self.width += part.width if isinstance(part, Standardise | OneHot) else NatureCNN.width
         for width in spec.hidden:
             self.layers.append(nn.Linear(self.width, width))
-            self.layers.append(Tanh() if spec.activation == "tanh" else nn.ReLU())
+            self.layers.append(ACTIVATIONS[spec.activation]())
             self.width = width
 
-    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+    def forward(self, inputs: Sequence[Tensor], *extra: Tensor) -> Tensor:
         parts = list(inputs[: self.leaves])
-        for index, encoder in self.encoders.items():
-            parts[int(index)] = encoder(parts[int(index)])
-        features: Tensor = self.layers(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+        if self.encoder is not None:
+            parts = [self.encoder(parts)]
+        for index, cnn in self.cnns.items():
+            parts[int(index)] = cnn(parts[int(index)])
+        parts += extra
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        for (
+            layer
+        ) in self.layers:  # In a small network, a module's search for hooks costs as much as its work.
+            features = layer.forward(features)
         return features
 
 
@@ -174,27 +161,48 @@ class Dueling(nn.Linear):
 class PolicyNetwork(nn.Module):
     """From what `inputs` makes of raw observations to the outputs that `distribution` turns into actions."""
 
+    bounded: Tensor
+
     def __init__(self, spec: PolicySpec, seed: int = 0) -> None:
         super().__init__()
-        action = spec.spaces.action
-        choices = Categorical if spec.head == "distribution" else EpsilonGreedy
-        self.distribution = choices(action.options) if action.kind == "choice" else Gaussian(action.size)
-        self.inputs = Inputs(spec)
+        action, self.noise = spec.spaces.action, spec.noise
+        self.distribution: Categorical | Gaussian | Generated
+        if action.kind == "choice":
+            self.distribution = (Categorical if spec.head == "distribution" else EpsilonGreedy)(
+                action.options
+            )
+        else:
+            self.distribution = (
+                Generated(action.size, spec.noise) if spec.head == "action" else Gaussian(action.size)
+            )
+        self.inputs, self.squash = Inputs(spec), Tanh() if spec.squash else None
+        self.register_buffer("bounded", torch.from_numpy(ActionMap(action).bounded), persistent=False)
         with seeded(seed):
-            self.trunk = Trunk(spec, self.inputs)
+            self.trunk = Trunk(spec, self.inputs, spec.noise)
             self.head = (Dueling if spec.head == "dueling" else nn.Linear)(
                 self.trunk.width, self.distribution.width
             )
 
-    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return self.outputs(self.trunk(inputs), inputs)
+    def forward(self, inputs: Sequence[Tensor], noise: Tensor | None = None) -> Tensor:
+        """Only a generator reads `noise`, and takes None for zeros."""
+        if not self.noise:
+            return self.outputs(self.trunk.forward(inputs), inputs)
+        noise = self.head.weight.new_zeros(inputs[0].shape[0], self.noise) if noise is None else noise
+        return self.outputs(self.trunk(inputs, noise), inputs)
 
     def outputs(self, features: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         """Masked options become impossible here, and so for sampling, entropy and every argmax alike."""
-        outputs: Tensor = self.head(features)
+        outputs = self.head.forward(features)
         if len(inputs) > self.trunk.leaves and isinstance(self.distribution, Categorical):
             return self.distribution.masked(outputs, inputs[-1])
-        return outputs
+        return outputs if self.squash is None else torch.where(self.bounded, self.squash(outputs), outputs)
+
+    def act(self, observations: Sequence[Tensor], noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The actions for raw observations, greedy without `noise`, and the outputs that they came from."""
+        outputs = self.forward(self.inputs.forward(observations), noise)
+        return self.distribution.mode(outputs) if noise is None else self.distribution.sample(
+            outputs, noise
+        ), outputs
 
     def arrays(self) -> dict[str, Array]:
         return {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.state_dict().items()}

@@ -1,32 +1,27 @@
-"""A trained policy, and the one file that stores it."""
+"""A trained policy: raw observations in, the environment's own actions out."""
 
-import dataclasses
 import hashlib
-import json
 import math
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import torch
-from safetensors import SafetensorError, safe_open
 
 from callboard.core.errors import InputError
 from callboard.core.networks import PolicyNetwork
-from callboard.core.spaces import MASK_KEY, ActionMap, Array, Spaces, flat_mask, mask_leaf
+from callboard.core.spaces import MASK_KEY, ActionMap, Array, flat_mask, mask_leaf
 from callboard.core.specs import PolicySpec
-
-FORMAT_VERSION = 1
 
 
 class Policy:
-    """Raw observations in, the environment's own actions out. `env` and `native` say where it was trained."""
+    """`recipe` holds the settings of the environment that it was trained on, in its `native` form or not."""
 
-    def __init__(self, spec: PolicySpec, arrays: dict[str, Array], env: str, native: bool) -> None:
-        self.spec, self.arrays, self.env, self.native = spec, arrays, env, native
-        self._network = PolicyNetwork(spec).requires_grad_(False)
-        self._network.load(arrays)
+    def __init__(
+        self, spec: PolicySpec, arrays: dict[str, Array], recipe: dict[str, Any], native: bool
+    ) -> None:
+        self.spec, self.arrays, self.recipe, self.native = spec, arrays, recipe, native
+        self.network = PolicyNetwork(spec).requires_grad_(False)
+        self.network.load(arrays)
         self._to_environment = ActionMap(spec.spaces.action)
 
     def act(self, observation: Any, mask: Any = None, *, rng: np.random.Generator | None = None) -> Any:
@@ -39,14 +34,19 @@ class Policy:
             mask = observation[MASK_KEY]
         if mask is not None:
             arrays.append(self._mask(mask, leading))
-        distribution = self._network.distribution
+        return self.act_on_leaves(arrays, leading, rng)
+
+    def act_on_leaves(
+        self, arrays: list[Array], leading: tuple[int, ...], rng: np.random.Generator | None = None
+    ) -> Any:
+        """`arrays` are `[*leading, ...]` for each leaf, and have been checked."""
+        noise = None
+        if rng is not None:
+            noise = torch.from_numpy(
+                self.network.distribution.noise(rng, 1, np.zeros(math.prod(leading)))[0]
+            ).float()
         with torch.inference_mode():
-            outputs = self._network(self._network.inputs([torch.from_numpy(array) for array in arrays]))
-            if rng is None:
-                actions = distribution.mode(outputs)
-            else:
-                noise = torch.from_numpy(distribution.noise(rng, 1, np.zeros(len(outputs)))[0]).float()
-                actions = distribution.sample(outputs, noise)
+            actions, _ = self.network.act([torch.from_numpy(array) for array in arrays], noise)
         mapped = self._to_environment(actions.numpy()).reshape((*leading, *self.spec.spaces.action.shape))
         return mapped[()] if self._to_environment.is_choice else mapped
 
@@ -62,7 +62,7 @@ class Policy:
                 leading = array.shape[: max(array.ndim - len(leaf.shape), 0)]
             if array.shape != (*leading, *leaf.shape):
                 raise InputError(f"{leaf.label} has shape {array.shape}; the policy takes {leaf.shape}.")
-            if leaf.unusable(array).any():
+            if not np.isfinite(array).all() if leaf.kind == "real" else leaf.unusable(array).any():
                 raise InputError(f"{leaf.label} is not finite, or lies outside its space: {array}")
             arrays.append(array)
         return arrays, leading
@@ -89,29 +89,3 @@ class Policy:
         for name, array in sorted(self.arrays.items()):
             digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
         return digest.hexdigest()
-
-    def to_bytes(self) -> bytes:
-        header = {"format": FORMAT_VERSION, "env": self.env, "native": self.native}
-        metadata = {"callboard": json.dumps(header | dataclasses.asdict(self.spec))}
-        # safetensors writes an array's memory as it lies, whatever its strides.
-        arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
-        return safetensors.numpy.save(arrays, metadata)
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        try:
-            with safe_open(path, "numpy") as file:
-                header = json.loads(file.metadata()["callboard"])
-                if header["format"] <= FORMAT_VERSION:
-                    spaces, hidden = Spaces.from_json(header["spaces"]), tuple(header["hidden"])
-                    spec = PolicySpec(
-                        spaces, hidden, header["activation"], header["normalise"], header["head"]
-                    )
-                    arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                    return cls(spec, arrays, str(header["env"]), header["native"])
-        except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"{path} is damaged, or is no Callboard policy ({cause}).") from error
-        raise InputError(
-            f"{path} has format {header['format']}, which is newer than {FORMAT_VERSION}. Upgrade Callboard."
-        )

@@ -12,6 +12,7 @@ class Stream(IntEnum):
     NETWORK = 3
     UPDATES = 4
     SAMPLING = 5
+    EVALUATION_ACTIONS = 6
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:

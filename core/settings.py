@@ -7,9 +7,9 @@ import math
 import numbers
 import os
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from typing import Any, Literal, TypeVar, dataclass_transform, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
 from callboard.core.errors import InputError
 
@@ -46,7 +46,7 @@ def declared(cls: Any) -> dict[str, dataclasses.Field[Any]]:
     hints = get_type_hints(cls)
     for field in dataclasses.fields(cls):
         hint = hints[field.name]
-        field.type = get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+        field.type = get_args(hint)[0] if get_origin(hint) in (types.UnionType, Union) else hint
     return {field.name: field for field in dataclasses.fields(cls)}
 
 
@@ -55,11 +55,18 @@ def given(instance: Any) -> dict[str, Any]:
     return dict(instance._given)
 
 
+def divide(values: Mapping[str, Any], *classes: Any) -> list[Any]:
+    """An instance of each settings class, from its share of `values`."""
+    groups = [(cls, declared(cls)) for cls in classes]
+    refuse_unknown(values, [name for _, fields in groups for name in fields])
+    return [cls(**{name: values[name] for name in fields if name in values}) for cls, fields in groups]
+
+
 def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(name, list(known), n=1)
-            remedy = f"Did you mean {nearest[0]!r}?" if nearest else "`train ALGORITHM --help` lists them."
+            remedy = f"Did you mean {nearest[0]!r}?" if nearest else "The command's --help lists them."
             raise InputError(f"Unknown setting {name!r}. {remedy}")
 
 
@@ -69,7 +76,12 @@ def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
         return None
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_number(field, int, item) for item in items)
+        return tuple(_single(field, get_args(kind)[0], item) for item in items)
+    return _single(field, kind, value)
+
+
+def _single(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
+    """A field of type Any takes text, or from Python the object that the text would name."""
     if kind in (int, float):
         return _number(field, kind, value)
     if get_origin(kind) is Literal:
@@ -78,7 +90,7 @@ def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
     elif kind is bool:
         if not isinstance(value, bool):
             raise InputError(f"{field.name} must be true or false; got {value!r}.")
-    elif not isinstance(value, str | os.PathLike):
+    elif kind is not Any and not isinstance(value, str | os.PathLike):
         raise InputError(f"{field.name} must be text; got {value!r}.")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -93,7 +105,7 @@ def _number(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
     if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
         wanted = "a whole number" if kind is int else "a finite number"
         raise InputError(f"{field.name} must be {wanted}; got {value!r}.")
-    limits = field.metadata
+    limits = {"min": -math.inf, "above": -math.inf, "max": math.inf, **field.metadata}
     for broken, rule, limit in (
         (number < limits["min"], "at least", limits["min"]),
         (number <= limits["above"], "above", limits["above"]),

@@ -3,6 +3,7 @@
 An observation travels as a list of arrays, one for each leaf of its space, in the leaf's own dtype.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ Array = NDArray[Any]
 Path = tuple[str | int, ...]
 MaskPlace = Literal["", "observation", "info", "method"]
 MASK_KEY = "action_mask"
+MAX_LEAVES, MAX_NUMBERS, MAX_OPTIONS = 1_024, 50_000_000, 1_000_000
 SMALLEST_IMAGE = 36  # The Nature CNN leaves nothing of a smaller one.
 
 
@@ -40,7 +42,15 @@ class Leaf:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
 
-    @property
+    def __str__(self) -> str:
+        bounds = [
+            np.array2string(np.array(b if len(set(b)) > 1 else b[0]), threshold=6)
+            for b in (self.low, self.high)
+            if b
+        ]
+        return f"{self.kind} {self.shape}" + (f" from {bounds[0]} to {bounds[1]}" if bounds else "")
+
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -58,6 +68,9 @@ class Leaf:
         if self.kind == "mask":
             return "action mask"
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    def misshapen(self, value: Any) -> str:
+        return f"an {self.label} of shape {np.shape(value)}, where its space says {self.shape}"
 
     def pick(self, observation: Any) -> Any:
         for key in self.path:
@@ -85,6 +98,23 @@ class Spaces:
     action: Leaf
     mask: MaskPlace = ""
 
+    def __post_init__(self) -> None:
+        leaves = (*self.features, self.action)
+        for what, count, limit in (
+            ("parts", len(leaves), MAX_LEAVES),
+            ("numbers", sum(leaf.size for leaf in leaves), MAX_NUMBERS),
+            (
+                "options",
+                sum(len(leaf.low) * max(leaf.options, default=0) for leaf in leaves if leaf.kind == "choice"),
+                MAX_OPTIONS,
+            ),
+        ):
+            if count > limit:
+                raise InputError(f"The spaces have {count:,} {what}, and the limit is {limit:,}.")
+
+    def __str__(self) -> str:
+        return f"{', '.join(f'{leaf.label} {leaf}' for leaf in self.features)}; action {self.action}"
+
     @property
     def features(self) -> tuple[Leaf, ...]:
         """The leaves that a network reads."""
@@ -94,10 +124,12 @@ class Spaces:
     def describe(
         cls, observation: "gymnasium.Space[Any]", action: "gymnasium.Space[Any]", mask: MaskPlace = ""
     ) -> Self:
-        leaves = tuple(_leaves(observation, "observation"))
+        leaves = tuple(leaf for leaf in _leaves(observation, "observation") if leaf.size)
         actions = list(_leaves(action, "action"))
         if not leaves:
             raise InputError(f"The observation space {observation} is empty. A policy needs an input.")
+        if len(actions) == 1 and not actions[0].size:
+            raise InputError(f"The action space {action} is empty. A policy needs something to choose.")
         if len(actions) != 1 or actions[0].path:
             raise InputError(f"The action space {action} is nested. Wrap it into one Box or MultiDiscrete.")
         if any(leaf.path[:1] == (MASK_KEY,) for leaf in leaves):
@@ -108,10 +140,30 @@ class Spaces:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        def leaf(fields: dict[str, Any]) -> Leaf:
-            return Leaf(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
+        """Raises ValueError or the like over what `describe` could not have made."""
 
-        return cls(tuple(map(leaf, data["observation"])), leaf(data["action"]), data["mask"])
+        def leaf(fields: dict[str, Any]) -> Leaf:
+            made = Leaf(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
+            if len(made.shape) > 64 or not all(type(side) is int and side > 0 for side in made.shape):
+                raise ValueError("a shape is not one")
+            if np.dtype(made.dtype).kind not in "biuf" or made.kind not in (
+                "real",
+                "image",
+                "choice",
+                "mask",
+            ):
+                raise ValueError("a space is of no known kind")
+            is_bounded = made.kind == "choice" or fields is data["action"]
+            if is_bounded and not (
+                len(made.low) == len(made.high) == made.size and np.less_equal(made.low, made.high).all()
+            ):
+                raise ValueError("a space's bounds don't fit it")
+            return made
+
+        try:
+            return cls(tuple(map(leaf, data["observation"])), leaf(data["action"]), data["mask"])
+        except InputError as error:
+            raise ValueError(str(error)) from None
 
     def blank_observations(self, *leading: int) -> list[Array]:
         """Valid observations of no meaning, `[*leading, ...]` for each leaf."""
@@ -130,6 +182,11 @@ class Spaces:
         )
 
 
+def is_image(shape: tuple[int, ...], dtype: Any) -> bool:
+    """Rows and columns, with or without channels before or after them, and perhaps in a stack."""
+    return dtype == np.uint8 and 2 <= len(shape) <= 4 and sorted(shape[-3:])[-2] >= SMALLEST_IMAGE
+
+
 def mask_leaf(action: Leaf) -> Leaf:
     return Leaf((), "mask", (sum(action.options),), "bool", action.low, action.high)
 
@@ -144,27 +201,39 @@ def flat_mask(mask: Any) -> Array:
 class ActionMap:
     """From a network's actions, `[N, D]`, to actions that the environment's space contains, `[N, *shape]`.
 
-    Each bounded real dimension is stretched from [−1, 1] onto its own range.
+    Each bounded real dimension is stretched from [−1, 1] onto its own range. A policy that has learned its
+    range from a dataset is held `within` that of the environment.
     """
 
-    def __init__(self, leaf: Leaf) -> None:
-        self.shape, self.dtype = (-1, *leaf.shape), np.dtype(leaf.dtype)
+    def __init__(self, leaf: Leaf, within: Leaf | None = None) -> None:
+        within = within or leaf
+        self.shape, self.dtype = (-1, *within.shape), np.dtype(within.dtype)
         self.is_choice = leaf.kind == "choice"
-        self.low, self.high = np.array(leaf.low), np.array(leaf.high)
+        low, high = np.array(leaf.low, float), np.array(leaf.high, float)
         # Some environments write "unbounded" as the largest float.
-        bounded = (np.abs(self.low) < 1e15) & (np.abs(self.high) < 1e15)
-        low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
-        self.scale = (high - low) / 2
-        self.centre = np.clip((high + low) / 2, self.low, self.high)
+        self.bounded = (np.abs(low) < 1e15) & (np.abs(high) < 1e15)
+        start, stop = np.where(self.bounded, low, -1), np.where(self.bounded, high, 1)
+        self.scale = np.ones(leaf.size) if self.is_choice else (stop - start) / 2
+        self.centre = low if self.is_choice else np.clip((stop + start) / 2, low, high)
+        self.low, self.high = np.clip([low, high], np.array(within.low, float), np.array(within.high, float))
 
     def __call__(self, actions: Array) -> Array:
+        return np.asarray(self.values(actions, np), self.dtype).reshape(self.shape)
+
+    def values(self, actions: Any, library: Any) -> Any:
+        """Before they get their dtype and shape. `library` is NumPy, or for an export torch."""
         if self.is_choice:
-            mapped = actions + self.low
-        else:
-            mapped = np.minimum(np.maximum(actions * self.scale + self.centre, self.low), self.high)
-            if self.dtype.kind != "f":
-                mapped = mapped.round()
-        return np.asarray(mapped, self.dtype).reshape(self.shape)
+            return actions + library.asarray(self.centre)
+        mapped = actions * library.asarray(self.scale) + library.asarray(self.centre)
+        mapped = library.minimum(
+            library.maximum(mapped, library.asarray(self.low)), library.asarray(self.high)
+        )
+        return mapped if self.dtype.kind == "f" else mapped.round()
+
+    def inverse(self, actions: Array) -> Array:
+        """The network's actions, `[N, D]`, that come nearest to the environment's."""
+        held = np.clip(actions.reshape(len(actions), -1), self.low, self.high)
+        return np.asarray((held - self.centre) / np.where(self.scale, self.scale, 1))
 
 
 def _leaves(space: "gymnasium.Space[Any]", role: str, path: Path = ()) -> Iterator[Leaf]:
@@ -188,8 +257,7 @@ def _leaves(space: "gymnasium.Space[Any]", role: str, path: Path = ()) -> Iterat
         case spaces.Box() if role == "action":
             yield leaf("real", space.low, space.high)
         case spaces.Box():
-            sides = sorted(space.shape)[-2:] if len(space.shape) in (2, 3) else [0]
-            yield leaf("image" if space.dtype == np.uint8 and min(sides) >= SMALLEST_IMAGE else "real")
+            yield leaf("image" if is_image(space.shape, space.dtype) else "real")
         case _:
             raise InputError(
                 f"The {role} space holds a {type(space).__name__}, which has no fixed array form. "

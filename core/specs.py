@@ -1,12 +1,12 @@
 """How an algorithm describes the policy and the buffer that it needs. The runtime builds them from this."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from callboard.core.messages import Segment, Transitions
+from callboard.core.messages import Demonstrations, Segment, Transitions
 from callboard.core.spaces import Spaces
 
-Activation = Literal["tanh", "relu"]
+Activation = Literal["tanh", "relu", "leaky_relu"]
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,11 @@ class PolicySpec:
     hidden: tuple[int, ...]
     activation: Activation
     normalise: bool  # Whether real observations are standardised and clipped.
-    # What the last layer gives: a distribution's parameters, or Q-values to act on ε-greedily.
-    head: Literal["distribution", "q", "dueling"] = "distribution"
+    # What the last layer gives: a distribution's parameters, Q-values to act on ε-greedily, or the action.
+    head: Literal["distribution", "q", "dueling", "action"] = "distribution"
+    noise: int = 0  # Dimensions of noise that join the inputs.
+    squash: bool = False  # Whether the outputs for bounded real actions pass through tanh.
+    encoder: Any = None  # The user's own: an `nn.Module`, or a function or class that makes one.
 
 
 @dataclass(frozen=True)
@@ -54,4 +57,17 @@ class ReplaySpec:
     batch: ClassVar[type] = Transitions
 
 
-BufferSpec = RolloutSpec | ReplaySpec
+@dataclass(frozen=True)
+class DemonstrationSpec:
+    """No environment is stepped for training. The learner gets `updates` batches, drawn from a dataset."""
+
+    updates: int
+    batch_size: int
+
+    steps: ClassVar[int] = 0
+    whole_episodes: ClassVar[bool] = False
+    shards: ClassVar[int] = 1
+    batch: ClassVar[type] = Demonstrations
+
+
+BufferSpec = RolloutSpec | ReplaySpec | DemonstrationSpec

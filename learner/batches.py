@@ -42,7 +42,7 @@ class Rollout:
 
 def in_batches(data: Batch, size: int) -> Batch:
     """Rows `[U · size, ...]` as `[U, size, ...]`."""
-    batches: Batch = pytree.tree_map(lambda leaf: leaf.unflatten(0, (-1, size)), data)
+    batches: Batch = pytree.tree_map(lambda leaf: leaf.unflatten(0, (len(leaf) // size, size)), data)
     return batches
 
 

@@ -59,12 +59,28 @@ def build(function: Program, inputs: list[Tensor]) -> Program:
     try:
         get_cpp_compiler()
         with warnings.catch_warnings(action="ignore"):
-            return (_for_gpu if on_gpu else _for_cpu)(trace(*inputs), inputs)
+            return (_for_gpu if on_gpu else _for_cpu)(_without_repeats(trace(*inputs)), inputs)
     except InvalidCxxCompiler as error:
         raise CannotCompile("there is no C++ compiler. Install g++ for several times the speed.") from error
     except Exception as error:  # The step has already run eagerly, so the fault is not in it.
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise CannotCompile(f"the compiler failed ({cause}).") from error
+
+
+def _without_repeats(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Compute equal expressions once, such as a discriminator's pass over the same actions for two losses."""
+    from torch._functorch.compile_utils import fx_graph_cse
+
+    calls = [node for node in graph.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    if any(node.target._schema.is_mutable for node in calls):  # Equal expressions may then differ.
+        return graph
+    for node in calls:
+        if (
+            node.target is torch.ops.aten.detach.default
+        ):  # The gradients have been traced, so it does nothing.
+            node.replace_all_uses_with(node.args[0])
+            graph.graph.erase_node(node)
+    return torch.fx.GraphModule(graph, fx_graph_cse(graph.graph))
 
 
 def _for_gpu(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Program:

@@ -18,6 +18,7 @@ from callboard.core.spaces import Array
 from callboard.core.specs import Activation, PolicySpec, ReplaySpec
 from callboard.learner.batches import example, in_batches, tensors
 from callboard.learner.engine import Batch, Engine, Result
+from callboard.learner.initial import start_from
 from callboard.learner.normalisers import ObservationNormaliser
 from callboard.learner.pieces import Adam, Flat, clip_norm, clip_value, gradient, polyak
 from callboard.learner.schedules import Schedule, scheduled
@@ -74,8 +75,8 @@ class DDQN:
     def policy(self, task: Task) -> PolicySpec:
         if task.spaces.action.kind != "choice":
             raise InputError("ddqn needs discrete actions, and this environment's are continuous. Try ppo.")
-        head: Any = "dueling" if self.dueling else "q"
-        return PolicySpec(task.spaces, self.hidden, self.activation, self.normalise_observations, head)
+        head = "dueling" if self.dueling else "q"
+        return task.policy(self.hidden, self.activation, self.normalise_observations, head=head)
 
     def buffer(self, task: Task) -> ReplaySpec:
         return ReplaySpec(
@@ -114,10 +115,11 @@ class DDQNLearner:
     def __init__(self, ddqn: DDQN, task: Task, device: torch.device) -> None:
         self.ddqn, self.horizon, self.device = ddqn, task.horizon, device
         self.network = PolicyNetwork(ddqn.policy(task), task.seed).to(device)
+        start_from(self.network, task)
         self.flat, self.q = Flat(self.network), cast(EpsilonGreedy, self.network.distribution)
         self.q.epsilon.fill_(ddqn.epsilon)
         self.q.ladder.fill_(ddqn.epsilon_ladder)
-        self.observations = ObservationNormaliser(self.network.inputs, ddqn.normalise_observations)
+        self.observations = ObservationNormaliser(self.network.inputs, task)
         batch = example(self.network, task.spaces, ddqn.batch_size, ("rewards", "discounts", "weights"))
         self.engine = Engine(
             self.step,

@@ -25,8 +25,9 @@ class Result(NamedTuple, Generic[State]):
 class Engine(Generic[State]):
     """Owns the state, a tree of tensors, and applies `step(state, batch, scheduled) -> Result` to it.
 
-    The step sees fixed shapes and never branches on a tensor's value. A stop, or a metric or state that is
-    not finite, sets a latch that turns the later updates into no-ops. `finish_round` reads it.
+    The step sees fixed shapes and never branches on a tensor's value. A stop, or a metric that is not
+    finite, sets a latch that turns that update and the later ones into no-ops. `finish_round` reads it, and
+    checks the state before anything can be published. To do that in each update would take a second pass.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Engine(Generic[State]):
         trial = step(state, example, dict(zip(scheduled, values, strict=True)))
         self._metrics, self._outputs = list(trial.metrics), list(trial.outputs)
         self._totals = values.new_zeros(len(self._metrics) + 1)  # The last one counts the updates.
-        self._latch = values.new_zeros(len(self._metrics) + 2, dtype=torch.bool)  # Metrics, state, stop.
+        self._latch = values.new_zeros(len(self._metrics) + 1, dtype=torch.bool)  # The last one is the stop.
 
         self._update: compiler.Program = self._guarded_step
         self.compilation = Compilation(False)
@@ -90,16 +91,17 @@ class Engine(Generic[State]):
     def finish_round(self) -> Progress:
         """The mean metrics of the updates that counted. This is where the host waits for the device."""
         *totals, updates = self._totals.tolist()
-        faults = [
-            name
-            for name, fault in zip([*self._metrics, "new weights"], self._latch.tolist(), strict=False)
-            if fault
-        ]
+        faults = [name for name, fault in zip(self._metrics, self._latch.tolist(), strict=False) if fault]
         self._totals, self._latch = torch.zeros_like(self._totals), torch.zeros_like(self._latch)
+        remedy = "Lower the learning rate, or look for huge rewards or observations."
+        if not torch.stack([leaf.sum() for leaf in self._state]).isfinite().all():
+            raise RunError(
+                f"The round's new weights or gradients were not finite, and were not used. {remedy}"
+            )
         if faults:
             raise RunError(
                 f"Update {updates + 1:.0f} of the round was not finite in: {', '.join(faults)}. It was not "
-                "applied. Lower the learning rate, or look for huge rewards or observations."
+                f"applied. {remedy}"
             )
         means = {name: total / updates for name, total in zip(self._metrics, totals, strict=True) if updates}
         return Progress(int(updates), means)
@@ -115,13 +117,13 @@ class Engine(Generic[State]):
         )
         new = self._state_tree.flatten_up_to(result.state)
         metrics = [result.metrics[name] for name in self._metrics]
-        checked = torch.stack([*metrics, torch.stack([leaf.sum() for leaf in new]).sum()])
+        checked = torch.stack([*metrics, totals.new_ones(())])
         stop = latch.new_zeros(()) if result.stop is None else result.stop
-        latch = torch.where(latch.any(), latch, torch.cat([~checked.isfinite(), stop[None]]))
+        latch = torch.where(latch.any(), latch, torch.cat([~checked[:-1].isfinite(), stop[None]]))
         halted = latch.any()
         return [
             *(torch.where(halted, before, after) for before, after in zip(old, new, strict=True)),
-            torch.where(halted, totals, totals + torch.cat([checked[:-1], totals.new_ones(1)])),
+            torch.where(halted, totals, totals + checked),
             latch,
             *(result.outputs[name].detach() for name in self._outputs),
         ]

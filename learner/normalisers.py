@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from callboard.core.networks import Inputs, Standardise
+from callboard.core.experiment import Task
+from callboard.core.inputs import Inputs, Standardise
 
 
 class Moments:
@@ -35,14 +36,17 @@ class Moments:
 
 
 class ObservationNormaliser:
-    """Keeps a network's `Standardise` layers at the moments of the observations so far."""
+    """Keeps a network's `Standardise` layers at the moments of the observations so far.
 
-    def __init__(self, inputs: Inputs, enabled: bool) -> None:
+    Those of an earlier policy stay as they are, since its weights mean nothing without them.
+    """
+
+    def __init__(self, inputs: Inputs, task: Task) -> None:
         self._fitted = False
         self._leaves = {
             index: (layer, Moments(layer.width, layer.mean.device))
             for index, layer in enumerate(inputs)
-            if enabled and isinstance(layer, Standardise)
+            if inputs.normalise and task.initial is None and isinstance(layer, Standardise)
         }
 
     @contextlib.contextmanager
@@ -57,6 +61,6 @@ class ObservationNormaliser:
 
     def _update(self, observations: list[Tensor], rows: Tensor | slice) -> None:
         for index, (layer, moments) in self._leaves.items():
-            moments.update(observations[index][rows])
+            moments.update(observations[index].double()[rows])
             layer.mean.copy_(moments.mean)
             layer.scale.copy_(1 / moments.deviation)

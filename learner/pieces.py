@@ -10,28 +10,38 @@ T = TypeVar("T")
 
 
 class Flat:
-    """A module as a function of one vector, so that clipping and Adam are each a single pass."""
+    """A module as a function of one vector, so that clipping and Adam are each a single pass.
+
+    Frozen parameters stay out of it.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+        self.trained = {name: own for name, own in module.named_parameters() if own.requires_grad}
 
     def __call__(self, parameters: Tensor, *args: Any) -> Any:
         return torch.func.functional_call(self.module, self._split(parameters), args)
 
     def read(self) -> Tensor:
         """The module's own parameters."""
-        return nn.utils.parameters_to_vector(self.module.parameters()).detach()
+        return torch.cat([own.detach().flatten() for own in self.trained.values()])
+
+    def belongs_to(self, part: nn.Module) -> Tensor:
+        """For each number in the vector, whether it is one of `part`'s."""
+        theirs = set(part.parameters())
+        return torch.cat(
+            [own.new_full((own.numel(),), own in theirs, dtype=torch.bool) for own in self.trained.values()]
+        )
 
     @torch.no_grad()
     def write(self, parameters: Tensor) -> None:
-        for own, value in zip(self.module.parameters(), self._split(parameters).values(), strict=True):
+        for own, value in zip(self.trained.values(), self._split(parameters).values(), strict=True):
             own.copy_(value)
 
     def _split(self, parameters: Tensor) -> dict[str, Tensor]:
-        parts = parameters.split([shape.numel() for shape in self.shapes.values()])
+        parts = parameters.split([own.numel() for own in self.trained.values()])
         return {
-            name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+            name: part.view(own.shape) for (name, own), part in zip(self.trained.items(), parts, strict=True)
         }
 
 

@@ -52,6 +52,7 @@ class PPO:
     activation: Activation = setting("tanh", "activation of the hidden layers")
     shared: bool = setting(False, "let policy and value share all layers but their last")
     initial_std: float = setting(1.0, "first deviation of continuous actions, in half-ranges", above=0)
+    critic_warmup: int = setting(0, "first steps, in which the values learn and the policy stays", min=0)
 
     name: ClassVar[str] = "ppo"
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -70,7 +71,7 @@ class PPO:
     }
 
     def policy(self, task: Task) -> PolicySpec:
-        return PolicySpec(task.spaces, self.hidden, self.activation, self.normalise_observations)
+        return task.policy(self.hidden, self.activation, self.normalise_observations)
 
     def buffer(self, task: Task) -> RolloutSpec:
         return RolloutSpec(self.rollout_steps)
@@ -114,12 +115,10 @@ class PPOLearner:
     def __init__(self, ppo: PPO, task: Task, device: torch.device) -> None:
         self.ppo, self.horizon, self.device, self.steps = ppo, task.horizon, device, 0
         self.generator = seeds.generator(task.seed, seeds.Stream.UPDATES)
-        self.network = ActorCritic(
-            ppo.policy(task), task.seed, shared=ppo.shared, initial_std=ppo.initial_std
-        )
+        self.network = ActorCritic(ppo.policy(task), task, shared=ppo.shared, initial_std=ppo.initial_std)
         self.flat = Flat(self.network.to(device))
-        self.observations = ObservationNormaliser(self.network.policy.inputs, ppo.normalise_observations)
-        self.returns = Moments(1, device)
+        self.observations = ObservationNormaliser(self.network.policy.inputs, task)
+        self.returns, self.is_policy = Moments(1, device), self.flat.belongs_to(self.network.policy)
 
         rows = task.envs * ppo.rollout_steps
         self.size = math.ceil(rows / math.ceil(rows / ppo.minibatch_size))
@@ -128,7 +127,7 @@ class PPOLearner:
             self.step,
             Adam.start(self.flat.read()),
             example(self.network.policy, task.spaces, self.size, scalars),
-            scheduled=("learning_rate", "clip_range"),
+            scheduled=("learning_rate", "clip_range", "policy_rate"),
             compile=task.compile,
             planned_updates=task.steps * ppo.epochs // self.size,
         )
@@ -143,16 +142,22 @@ class PPOLearner:
         gradients, metrics = gradient(loss, state.parameters)
         gradients, metrics["grad_norm"] = clip_norm(gradients, self.ppo.max_grad_norm)
         stop = metrics["approx_kl"] > self.ppo.max_kl if self.ppo.max_kl else None
-        return Result(state.step(gradients, now["learning_rate"], epsilon=1e-5), metrics, stop=stop)
+        rate = now["learning_rate"]
+        if (
+            self.ppo.critic_warmup
+        ):  # Adam goes on gauging the policy's gradients, so its first step is no leap.
+            rate = torch.where(self.is_policy, now["policy_rate"], rate)
+        return Result(state.step(gradients, rate, epsilon=1e-5), metrics, stop=stop)
 
     def update(self, batch: Segment) -> Progress:
         rollout, now = Rollout(batch, self.device), self.schedules()
         if not len(rollout.transitions):
             return Progress(0, {})
+        rates = now | {"policy_rate": now["learning_rate"] * (self.steps >= self.ppo.critic_warmup)}
         with self.observations.learning_from(rollout.observations, rollout.transitions):
             data = self.targets(rollout)
             for _ in range(self.ppo.epochs):
-                self.engine.run(minibatches(data, rollout.transitions, self.size, self.generator), now)
+                self.engine.run(minibatches(data, rollout.transitions, self.size, self.generator), rates)
             progress = self.engine.finish_round()
         self.flat.write(self.engine.state.parameters)
         self.steps += len(rollout.transitions)

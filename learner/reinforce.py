@@ -33,7 +33,7 @@ class REINFORCE:
     gamma: float = setting(0.99, "discount", min=0, max=1)
     baseline: Literal["learned", "mean", "none"] = setting("learned", "what is taken off the returns")
     normalise_returns: bool = setting(True, "divide the returns, less the baseline, by their deviation")
-    learning_rate: float = setting(1e-3, "Adam's step size at the start", above=0)
+    learning_rate: float = setting(3e-3, "Adam's step size at the start", above=0)
     learning_rate_schedule: Schedule = setting("linear", "how the step size falls over the horizon")
     learning_rate_floor: float = setting(0.01, "its share that is left at the end", above=0, max=1)
     value_coef: float = setting(0.5, "weight of the learned baseline's loss", min=0)
@@ -57,7 +57,7 @@ class REINFORCE:
     }
 
     def policy(self, task: Task) -> PolicySpec:
-        return PolicySpec(task.spaces, self.hidden, self.activation, self.normalise_observations)
+        return task.policy(self.hidden, self.activation, self.normalise_observations)
 
     def buffer(self, task: Task) -> RolloutSpec:
         return RolloutSpec(self.max_episode_steps, whole_episodes=True)
@@ -87,14 +87,12 @@ class REINFORCELearner:
         self.generator = seeds.generator(task.seed, seeds.Stream.UPDATES)
         self.network = ActorCritic(
             reinforce.policy(task),
-            task.seed,
+            task,
             shared=reinforce.baseline != "learned",  # An unused value then costs next to nothing.
             initial_std=reinforce.initial_std,
         )
         self.flat = Flat(self.network.to(device))
-        self.observations = ObservationNormaliser(
-            self.network.policy.inputs, reinforce.normalise_observations
-        )
+        self.observations = ObservationNormaliser(self.network.policy.inputs, task)
         self.returns = Moments(1, device)  # The units of the learned baseline.
         scalars = ("log_probs", "advantages", "returns", "mask")
         self.engine = Engine(

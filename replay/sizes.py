@@ -7,10 +7,11 @@ from fractions import Fraction
 from callboard.core.errors import InputError
 from callboard.core.experiment import Task
 from callboard.core.spaces import Spaces
-from callboard.core.specs import BufferSpec, ReplaySpec
+from callboard.core.specs import BufferSpec, DemonstrationSpec, ReplaySpec, RolloutSpec
 
 MAX_ROUND_BYTES = 2 * 2**30  # A round travels as one frame, and msgpack ends at 4 GiB.
 REPLY_BYTES = 16 * 2**20
+MOST_OFFLINE_UPDATES = 100  # In a round.
 SLOT_BYTES = 15  # A reward, an ending, and a weight with its share of the sum tree.
 
 
@@ -19,8 +20,15 @@ def rows(spec: ReplaySpec, task: Task) -> int:
     return -(-spec.capacity // task.envs)
 
 
+def round_length(spec: BufferSpec, task: Task) -> int:
+    """The most steps that a round takes, or with a dataset its updates."""
+    if isinstance(spec, DemonstrationSpec):
+        return min(batches_per_reply(task.spaces, spec.batch_size), MOST_OFFLINE_UPDATES)
+    return spec.steps * task.envs
+
+
 def shard_bytes(spec: BufferSpec, task: Task) -> int:
-    """The memory of the largest shard when it is full. A rollout buffer holds too little to count."""
+    """The memory of the largest shard when it is full. A dataset's was checked as it was loaded."""
     if not isinstance(spec, ReplaySpec):
         return 0
     leaves = zip(task.spaces.observation, task.stack_axes, strict=True)
@@ -44,9 +52,10 @@ def refuse_unworkable(spec: BufferSpec, task: Task) -> None:
     row = sum(leaf.bytes for leaf in (*task.spaces.observation, task.spaces.action)) + 16
     flag = "--max-episode-steps" if spec.whole_episodes else "--rollout-steps"
     _refuse_large("A round", row * task.envs * spec.steps, f"--envs or {flag}")
+    if not isinstance(spec, RolloutSpec):
+        _refuse_large("A batch", 2 * row * spec.batch_size, "--batch-size")
     if not isinstance(spec, ReplaySpec):
         return
-    _refuse_large("A batch", 2 * row * spec.batch_size, "--batch-size")
     if spec.warmup > spec.capacity:
         raise InputError(
             f"A warm-up of {spec.warmup:,} steps does not fit a capacity of {spec.capacity:,}. "

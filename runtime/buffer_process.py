@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from callboard.core import wire
 from callboard.core.experiment import Task
 from callboard.core.interfaces import Buffer
-from callboard.core.messages import Census, Priorities, Segment
-from callboard.core.specs import BufferSpec, ReplaySpec
+from callboard.core.messages import Census, Demonstrations, Priorities, Segment
+from callboard.core.specs import BufferSpec, DemonstrationSpec, ReplaySpec
+from callboard.replay.demonstrations import DemonstrationBuffer
 from callboard.replay.rollout import RolloutBuffer
 
 
@@ -15,17 +16,22 @@ class BufferProcess:
     THREADS = 2  # One waits for the learner's next round, while the other serves the actors.
 
     def start(self, spec: BufferSpec, task: Task, shard: int) -> None:
-        self.buffer: Buffer = RolloutBuffer(task.envs)
+        self.buffer: Buffer
+        self.arriving: type = Segment
         if isinstance(spec, ReplaySpec):
             from callboard.replay.shard import ReplayShard  # Numba takes a while to load.
 
             self.buffer = ReplayShard(spec, task, shard)
+        elif isinstance(spec, DemonstrationSpec):
+            self.buffer, self.arriving = DemonstrationBuffer(spec, task), Demonstrations
+        else:
+            self.buffer = RolloutBuffer(task.envs)
         self.arrival = threading.Condition()
 
     def add(self, frames: list[wire.Frame]) -> None:
         with self.arrival:
             for frame in frames:
-                self.buffer.add(wire.decode(frame, Segment))
+                self.buffer.add(wire.decode(frame, self.arriving))
             self.arrival.notify()
 
     def settle(self, round: int, priorities: Sequence[Priorities]) -> Census:

@@ -10,13 +10,16 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import psutil
 
 from callboard.core.errors import InputError, RunError
 from callboard.runtime.hosts import Pending, Process
+
+if TYPE_CHECKING:
+    from callboard.runtime.shipping import Luggage
 
 
 def local_cpus() -> int:
@@ -128,10 +131,10 @@ def _shut_down() -> None:
 class RayHost:
     """Hosts processes on the cluster that this process is connected to, until `close`."""
 
-    def __init__(self, cpus: int | None = None) -> None:
+    def __init__(self, luggage: "Luggage", cpus: int | None = None) -> None:
         import ray
 
-        self._resources = ray.available_resources()
+        self._resources, self._luggage = ray.available_resources(), ray.put(luggage)
         self._cpus = cpus or int(self._resources.get("CPU", 0))
         self._handles: list[Any] = []
 
@@ -154,7 +157,12 @@ class RayHost:
         options: dict[str, Any] = {"max_concurrency": threads, "enable_task_events": False}
         remote: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, memory=memory, **options)(cls)
         self._handles.append(remote.remote())
-        return _RayProcess(self._handles[-1], cls.__name__)
+        process = _RayProcess(self._handles[-1], cls.__name__)
+        if (
+            threads == 1
+        ):  # Its calls run in order. A buffer, which has more threads, runs no code of the user's.
+            process.call("__ray_call__", lambda _, luggage: luggage.unpack(), self._luggage)
+        return process
 
     def close(self) -> None:
         import ray
@@ -179,4 +187,23 @@ class _RayProcess:
             cause = getattr(error, "cause", None)
             if isinstance(cause, RunError | InputError):
                 raise cause from None
+            if missing := re.search(r"No module named '[^']*'", str(error)):
+                raise RunError(
+                    f"{missing[0]} on a worker. Install it on every node, or keep it in the current folder."
+                ) from None
+            if isinstance(error, ray.exceptions.RayTaskError):
+                raise RunError(
+                    f"{self.name} "
+                    f"failed:\n{error.traceback_str[error.traceback_str.find('  File') :].rstrip()}"
+                ) from None
             raise RunError(f"{self.name} failed: {error}") from None
+
+    def wait(self, pending: Pending, seconds: float) -> bool:
+        import ray
+
+        return bool(ray.wait([pending], timeout=seconds, fetch_local=False)[0])
+
+    def kill(self) -> None:
+        import ray
+
+        ray.kill(self.handle)

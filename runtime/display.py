@@ -11,8 +11,8 @@ PLAIN_LINE_SECONDS = 5
 
 
 class Display:
-    def __init__(self, steps: int, quiet: bool) -> None:
-        self.steps, self.quiet = steps, quiet
+    def __init__(self, length: int, unit: str, quiet: bool) -> None:
+        self.length, self.unit, self.quiet = length, unit, quiet
         self.bar: tqdm[NoReturn] | None = None
         self.last_line = -math.inf
 
@@ -26,18 +26,21 @@ class Display:
     def show(self, line: Mapping[str, float]) -> None:
         if self.quiet:
             return
-        status = f"{line['steps_per_second']:,.0f} steps/s"
-        if "episode_return" in line:
-            status = f"return {line['episode_return']:,.1f}, {status}"
+        status = f"{line[f'{self.unit}_per_second']:,.0f} {self.unit}/s"
+        for name, key in (("evaluation", "eval_return"), ("return", "episode_return")):
+            if key in line:
+                status = f"{name} {line[key]:,.1f}, {status}"
         if sys.stderr.isatty():
             if self.bar is None:
                 layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
-                self.bar = tqdm(total=self.steps, unit_scale=True, bar_format=layout, dynamic_ncols=True)
-            self.bar.n = min(line["steps"], self.steps)
+                self.bar = tqdm(total=self.length, unit_scale=True, bar_format=layout, dynamic_ncols=True)
+            self.bar.n = min(line[self.unit], self.length)
             self.bar.set_postfix_str(status)
-        elif line["seconds"] - self.last_line >= PLAIN_LINE_SECONDS or line["steps"] >= self.steps:
+        elif line["seconds"] - self.last_line >= PLAIN_LINE_SECONDS or line[self.unit] >= self.length:
             self.last_line = line["seconds"]
-            self.say(f"{line['seconds']:,.0f} s: {line['steps']:,} of {self.steps:,} steps, {status}")
+            self.say(
+                f"{line['seconds']:,.0f} s: {line[self.unit]:,} of {self.length:,} {self.unit}, {status}"
+            )
 
     def close(self) -> None:
         if self.bar is not None:

@@ -16,6 +16,11 @@ class Process(Protocol):
 
     def result(self, pending: Pending) -> Any: ...
 
+    def wait(self, pending: Pending, seconds: float) -> bool:
+        """Whether the call has ended, well or badly, within `seconds`."""
+
+    def kill(self) -> None: ...
+
 
 class Host(Protocol):
     def cpus(self) -> int:
@@ -72,3 +77,10 @@ class _LocalProcess:
 
     def result(self, pending: Pending) -> Any:
         return pending.result()
+
+    def wait(self, pending: Pending, seconds: float) -> bool:
+        pending.result()
+        return True
+
+    def kill(self) -> None:
+        self.instance = None

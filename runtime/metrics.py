@@ -1,16 +1,19 @@
 """A run's figures, kept up to date for `metrics.jsonl`, the terminal and Prometheus."""
 
 import contextlib
+import re
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from callboard.actors.episodes import Episode
 from callboard.core.errors import InputError
+from callboard.core.spaces import Array
 from callboard.runtime.team import Standing
 
 COUNTERS = {
@@ -21,8 +24,12 @@ COUNTERS = {
 GAUGES = {
     "seconds": "Time since the run was started",
     "steps_per_second": "Rate of steps since the report before",
+    "updates_per_second": "Rate of updates since the report before",
     "episode_return": "Mean return of the last 100 episodes, as the environment gave it",
     "episode_length": "Mean length of the last 100 episodes",
+    "eval_return": "Mean return in the last evaluation",
+    "best_eval_return": "Mean return in the best evaluation so far",
+    "normalised_score": "The last evaluation, where the dataset's random policy has 0 and its expert 100",
 }
 
 
@@ -32,34 +39,45 @@ class Metrics:
         self.latest: dict[str, float] = dict.fromkeys([*COUNTERS, "seconds"], 0)
         self._start = time.monotonic()
         self._episodes, self._recent = 0, deque[Episode](maxlen=100)
+        self._infos: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._start
 
     def record(self, standing: Standing) -> None:
-        self._episodes += len(standing.episodes)
-        self._recent.extend(standing.episodes)
+        for collected in standing.collected:
+            self._episodes += len(collected.episodes)
+            self._recent.extend(collected.episodes)
+            for sums in collected.infos:
+                for name, (total, count) in sums.items():
+                    self._infos[name] += total, count
 
-    def report(self, standing: Standing) -> dict[str, float]:
-        seconds = self.seconds
+    def report(self, standing: Standing, evaluated: Mapping[str, float]) -> dict[str, float]:
         line = {
             "steps": standing.steps,
             "updates": standing.updates,
             "episodes": self._episodes,
-            "seconds": seconds,
-            "steps_per_second": (standing.steps - self.latest["steps"]) / (seconds - self.latest["seconds"]),
+            "seconds": self.seconds,
         }
+        for name in ("steps", "updates"):
+            line[f"{name}_per_second"] = (line[name] - self.latest[name]) / (
+                line["seconds"] - self.latest["seconds"]
+            )
         if self._recent:
             line["episode_return"] = statistics.fmean(episode.total_reward for episode in self._recent)
             line["episode_length"] = statistics.fmean(episode.length for episode in self._recent)
-        self.latest = line | standing.metrics  # Replaced whole, since a scrape reads it from another thread.
+        infos = {name: float(total / count) for name, (total, count) in self._infos.items()}
+        self._infos.clear()
+        # Replaced whole, since a scrape reads it from another thread.
+        self.latest = {**line, **evaluated, **infos, **standing.metrics}
         return self.latest
 
     def collect(self) -> Iterator[Metric]:
         for name, value in self.latest.items():
             family = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
-            yield family(f"callboard_{name}", self.descriptions[name], value)
+            description = self.descriptions.get(name, "Mean of a number in the environment's info")
+            yield family(f"callboard_{re.sub(r'[^A-Za-z0-9_]', '_', name)}", description, value)
 
     @contextlib.contextmanager
     def served(self, host: str, port: int) -> Iterator[None]:

@@ -1,123 +1,136 @@
 """Settle what a run's settings leave open, and refuse a run that can't work, before anything starts."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from callboard.actors.survey import Survey
+from callboard.actors.evaluation import Evaluation
+from callboard.actors.sources import Source
+from callboard.actors.survey import Survey, survey
+from callboard.core import names
 from callboard.core.errors import InputError
 from callboard.core.experiment import Experiment, Task
 from callboard.core.interfaces import Algorithm
-from callboard.core.networks import PolicyNetwork, one_thread
-from callboard.replay import sizes
-from callboard.runtime import cluster
-from callboard.runtime.hosts import Host, LocalHost
-from callboard.runtime.placement import Placement
+from callboard.core.messages import Demonstrations
+from callboard.core.networks import PolicyNetwork
+from callboard.core.policy import Policy
+from callboard.core.settings import given
+from callboard.core.specs import DemonstrationSpec
+from callboard.learner import initial
+from callboard.replay import datasets, loading, sizes
+from callboard.runtime.hosts import LocalHost
 
 MAX_PARAMETERS = 250_000_000
 
 
-def make_task(experiment: Experiment, algorithm: Algorithm, survey: Survey) -> Task:
-    has_images = any(leaf.kind == "image" for leaf in survey.spaces.observation)
+@dataclass
+class Plan:
+    """All that decides a run. `blocks` is its dataset, until the buffer has taken that over."""
+
+    algorithm: Algorithm
+    source: Source | None
+    task: Task
+    repeats: bool
+    evaluation: Evaluation
+    eval_every: int  # 0 is never.
+    config: dict[str, Any]
+    blocks: list[Demonstrations] = field(default_factory=list)
+    reference_scores: tuple[float, float] | None = None
+
+    def policy(self, arrays: dict[str, Any]) -> Policy:
+        return Policy(
+            self.algorithm.policy(self.task),
+            arrays,
+            self.source.recipe if self.source else {},
+            self.task.native,
+        )
+
+
+def plan(
+    algorithm: Algorithm, source: Source | None, experiment: Experiment, earlier: Policy | None = None
+) -> Plan:
+    surveyed = survey(source, experiment.native) if source else None
+    dataset = loaded = None
+    if experiment.dataset is not None:
+        dataset = datasets.open_dataset(experiment.dataset)
+        loaded = loading.load(dataset, surveyed.spaces if surveyed else None, LocalHost().memory()[0])
+        surveyed = surveyed or Survey(loaded.spaces, False, True, ())
+    if surveyed is None:
+        raise InputError(
+            "No environment was named. Give one, as in --env CartPole-v1, or for gan-bc a --dataset."
+        )
+    task = _task(algorithm, experiment, surveyed, loaded.rows if loaded else 0, earlier)
+    _refuse_unworkable(algorithm, task, earlier)
+
+    eval_every = experiment.eval_every
+    if eval_every is None:
+        eval_every = -(-task.steps // 10) if loaded and source else 0
+    if eval_every and not source:
+        raise InputError("--eval-every needs an environment to play. Give one, with --env.")
+    resolved = vars(experiment) | {name: getattr(task, name) for name in ("native", "tile", "horizon")}
+    if dataset:
+        resolved |= {"dataset": dataset.name, "steps": None}
+    for name in ("init_from", "encoder"):
+        resolved[name] = resolved[name] and names.name_of(resolved[name])
+    config = {
+        "algorithm": algorithm.name,
+        **(source.recipe | {"info_keys": source.info_keys} if source else {}),
+        **{
+            name: value
+            for name, value in (resolved | vars(algorithm)).items()
+            if value is not None and name[0] != "_"
+        },
+    }
+    evaluation = Evaluation(episodes=experiment.eval_episodes, seed=task.seed)
+    blocks, scores = (loaded.blocks, dataset.reference_scores) if loaded and dataset else ([], None)
+    return Plan(algorithm, source, task, surveyed.repeats, evaluation, eval_every, config, blocks, scores)
+
+
+def _task(
+    algorithm: Algorithm, experiment: Experiment, surveyed: Survey, rows: int, earlier: Policy | None
+) -> Task:
+    has_images = any(leaf.kind == "image" for leaf in surveyed.spaces.observation)
     task = Task(
-        spaces=survey.spaces,
+        spaces=surveyed.spaces,
         steps=experiment.steps,
         seed=experiment.seed,
         envs=experiment.envs,
         lag=experiment.lag,
-        native=survey.native,
+        native=surveyed.native,
         tile=experiment.tile or min(experiment.envs, 16 if has_images else 64),
         horizon=experiment.horizon or experiment.steps,
         compile=experiment.compile,
-        stack_axes=survey.stack_axes,
+        stack_axes=surveyed.stack_axes,
+        demonstrations=rows,
+        encoder=names.resolve(experiment.encoder),
+        initial=(earlier.spec, earlier.arrays) if earlier else None,
     )
-    with torch.device("meta"):
-        parameters = sum(tensor.numel() for tensor in PolicyNetwork(algorithm.policy(task)).parameters())
+    spec = algorithm.buffer(task)
+    if not isinstance(spec, DemonstrationSpec):
+        if rows:
+            raise InputError(
+                f"{algorithm.name} learns from an environment, and takes no --dataset. Try gan-bc."
+            )
+        return task
+    if not rows:
+        raise InputError(f"{algorithm.name} learns from demonstrations. Give them with --dataset.")
+    if "steps" in given(experiment):
+        raise InputError(f"{algorithm.name} takes no environment steps. Set its length with --updates.")
+    return dataclasses.replace(task, steps=spec.updates, horizon=experiment.horizon or spec.updates)
+
+
+def _refuse_unworkable(algorithm: Algorithm, task: Task, earlier: Policy | None) -> None:
+    spec = algorithm.policy(task)
+    with torch.device("meta" if spec.encoder is None else "cpu"):
+        parameters = sum(tensor.numel() for tensor in PolicyNetwork(spec).parameters())
     if parameters > MAX_PARAMETERS:
         raise InputError(
             f"The policy would have {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
             "Lower --hidden."
         )
     sizes.refuse_unworkable(algorithm.buffer(task), task)
-    return task
-
-
-@dataclasses.dataclass(frozen=True)
-class Seats:
-    """Where the run's processes go."""
-
-    host: Host
-    actors: int
-    device: str
-
-
-@contextlib.contextmanager
-def seats(
-    placement: Placement, algorithm: Algorithm, task: Task, accepted: Callable[[], None]
-) -> Iterator[Seats]:
-    """This process, the cluster that the user named or is connected to, or else a private cluster.
-
-    `accepted` is called once nothing is left to refuse, and before the slow part of the start.
-    """
-    if placement.actors == 0:
-        if placement.address:
-            raise InputError("--actors 0 runs without Ray, so it can't use --address. Drop one of the two.")
-        device = _device(placement, LocalHost())
-        _refuse_to_overfill(LocalHost(), algorithm, task)
-        accepted()
-        yield Seats(LocalHost(), 1, device)
-        return
-    with contextlib.ExitStack() as stack:
-        if placement.address or cluster.connected():
-            if placement.address and not cluster.connected():
-                stack.enter_context(cluster.joined(placement.address))
-            host = cluster.RayHost()
-            actors, device = _actors(placement, task, host.cpus()), _device(placement, host)
-            if actors > host.cpus():
-                raise InputError(f"{actors} actors need a CPU each, and the cluster has {host.cpus()} free.")
-            _refuse_to_overfill(host, algorithm, task)
-            accepted()
-        else:
-            cpus = cluster.local_cpus()
-            actors, device = _actors(placement, task, cpus), _device(placement, LocalHost())
-            _refuse_to_overfill(LocalHost(), algorithm, task)
-            accepted()
-
-            @one_thread()
-            def fill_the_compile_cache() -> None:
-                if device == "cpu":
-                    algorithm.learner(task, device)
-
-            # Ray starts a worker for each CPU that it is told of, and that is how many the run needs.
-            workers = actors + 1 + algorithm.buffer(task).shards
-            stack.enter_context(cluster.embedded(workers, int(device == "cuda"), fill_the_compile_cache))
-            host = cluster.RayHost(cpus)
-        stack.callback(host.close)
-        yield Seats(host, actors, device)
-
-
-def _refuse_to_overfill(host: Host, algorithm: Algorithm, task: Task) -> None:
-    spec = algorithm.buffer(task)
-    each, free = sizes.shard_bytes(spec, task), host.memory()
-    if each and sum(node // each for node in free) < spec.shards:
-        raise InputError(
-            f"Replay would need {each * spec.shards / 2**30:,.1f} GiB, "
-            f"and the machine with most memory has {max(free) / 2**30:,.1f} GiB free. "
-            "Lower --capacity, or spread it over more machines with --shards."
-        )
-
-
-def _actors(placement: Placement, task: Task, cpus: int) -> int:
-    return min(placement.actors or max(cpus - 1, 1), len(task.lanes()))
-
-
-def _device(placement: Placement, host: Host) -> str:
-    if placement.device == "cpu":
-        return "cpu"
-    if placement.device == "cuda" and not host.has_gpu():
-        raise InputError(
-            "--device cuda needs a free GPU that torch can use, and there is none. Try --device cpu."
-        )
-    return "cuda" if host.has_gpu() else "cpu"
+    if earlier:
+        initial.refuse_misfit(earlier.spec, spec)
+        initial.start_from(PolicyNetwork(spec), task)

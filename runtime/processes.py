@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from callboard.actors.actor import Actor
 from callboard.actors.episodes import Episode
+from callboard.actors.evaluation import Evaluation, Outcome, Player, Recording
+from callboard.actors.lanes import Sums
 from callboard.actors.sources import Source
 from callboard.core import machine, wire
 from callboard.core.errors import RunError
 from callboard.core.experiment import Task, shares
 from callboard.core.interfaces import Algorithm, Compilation, Progress
 from callboard.core.messages import Weights
-from callboard.core.networks import one_thread
+from callboard.core.networks import PolicyNetwork, one_thread
+from callboard.core.specs import PolicySpec
 from callboard.runtime.feed import Feed
 from callboard.runtime.hosts import Process
 
@@ -28,6 +31,7 @@ class Published(NamedTuple):
 class Collected(NamedTuple):
     steps: int
     episodes: list[Episode]
+    infos: list[Sums]
 
 
 class ActorProcess:
@@ -53,10 +57,30 @@ class ActorProcess:
             calls.append((shard, shard.call("add", [wire.encode(part) for part in parts if part.envs])))
         for shard, call in calls:
             shard.result(call)
-        return Collected(sum(int(segment.valid.sum()) for segment in segments), episodes)
+        return Collected(
+            sum(int(segment.valid.sum()) for segment in segments), episodes, self.actor.take_infos()
+        )
 
     def close(self) -> None:
-        self.actor.close()
+        if hasattr(self, "actor"):
+            self.actor.close()
+
+
+class PlayingActor:
+    """Plays whole episodes on request, with whatever weights it is given."""
+
+    def start(self, source: Source, policy: PolicySpec, native: bool, plan: Evaluation) -> list[range]:
+        """Gives the lanes that there are to play."""
+        self.player, self.network = Player(source, policy.spaces, native, plan), PolicyNetwork(policy)
+        return self.player.task.lanes()
+
+    def outcomes(self, weights: wire.Frame, lanes: list[range]) -> list[Outcome]:
+        self.network.load(wire.decode(weights, Weights).arrays)
+        return self.player.outcomes(self.network, lanes)
+
+    def recordings(self, weights: wire.Frame, lanes: list[range]) -> list[Recording]:
+        self.network.load(wire.decode(weights, Weights).arrays)
+        return self.player.recordings(self.network, lanes)
 
 
 class LearnerProcess:

@@ -13,7 +13,7 @@ import tomli_w
 
 from callboard.core.errors import InputError, RunError
 
-POLICY = "policy.safetensors"
+POLICY, BEST = "policy.safetensors", "best.safetensors"
 
 
 class RunFolder:
@@ -29,27 +29,39 @@ class RunFolder:
             raise InputError(f"Another run has just begun in {self.path}. Choose another --out.") from error
 
     def append_metrics(self, line: Mapping[str, float]) -> None:
-        with self._writing("metrics.jsonl") as path, path.open("a") as file:
+        with _writing(self.path / "metrics.jsonl"), (self.path / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
 
-    def finish(self, policy: bytes, summary: Mapping[str, Any]) -> None:
-        for name, content in (
-            (POLICY, policy),
-            ("summary.json", f"{json.dumps(summary, indent=2)}\n".encode()),
-        ):
-            with self._writing(f".{name}.partial") as partial:
-                with partial.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self.path / name)
+    def write(self, name: str, content: bytes) -> None:
+        with replacing(self.path / name) as partial:
+            partial.write_bytes(content)
 
-    @contextlib.contextmanager
-    def _writing(self, name: str) -> Iterator[Path]:
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        self.write("summary.json", f"{json.dumps(summary, indent=2)}\n".encode())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A hidden file to write, which takes the place of `path` once it is whole."""
+    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
         try:
-            yield self.path / name
-        except OSError as error:
-            raise RunError(f"Can't write {self.path / name}: {error.strerror}.") from error
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Can't write {path}: {error.strerror or error}.") from error
 
 
 @contextlib.contextmanager

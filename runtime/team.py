@@ -1,58 +1,76 @@
 """A run's actors, buffer and learner, and the rounds that they go through."""
 
+import contextlib
+import dataclasses
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from callboard.actors.episodes import Episode
-from callboard.actors.sources import Source
 from callboard.core import wire
-from callboard.core.experiment import Task, shares
-from callboard.core.interfaces import Algorithm, Compilation
+from callboard.core.errors import RunError
+from callboard.core.experiment import shares
+from callboard.core.interfaces import Compilation
 from callboard.replay import sizes
 from callboard.runtime.buffer_process import BufferProcess
 from callboard.runtime.hosts import Host, Pending
-from callboard.runtime.processes import ActorProcess, LearnerProcess
+from callboard.runtime.planning import Plan
+from callboard.runtime.processes import ActorProcess, Collected, LearnerProcess
+
+CLOSING_SECONDS = 8  # For actors to finish their segment and close their environments, after a fault.
 
 
 @dataclass(frozen=True)
 class Standing:
-    """Where a run stands after a round. `episodes` and `metrics` are that round's alone."""
+    """Where a run stands after a round. `collected` and `metrics` are that round's alone."""
 
     steps: int
     updates: int
+    progress: int  # Towards the task's length: steps, or with a dataset the batches handed out.
     weights: wire.Frame
-    episodes: list[Episode]
+    collected: list[Collected]
     metrics: dict[str, float]
 
 
 class Team:
-    def __init__(
-        self, host: Host, algorithm: Algorithm, source: Source, task: Task, actors: int, device: str
-    ) -> None:
-        spec = algorithm.buffer(task)
-        self.task, self.round_steps = task, spec.steps * task.envs
-        self.learner = host.start(LearnerProcess, cpus=int(host.cpus() > actors), gpus=int(device == "cuda"))
+    def __init__(self, host: Host, plan: Plan, actors: int, device: str) -> None:
+        """With a dataset there are no actors."""
+        self.plan, self.task, self.spec, self.device = (
+            plan,
+            plan.task,
+            plan.algorithm.buffer(plan.task),
+            device,
+        )
+        self.learner = host.start(
+            LearnerProcess, cpus=int(host.cpus() > actors and bool(actors)), gpus=int(device == "cuda")
+        )
         self.actors = [host.start(ActorProcess, cpus=1) for _ in range(actors)]
-        memory = sizes.shard_bytes(spec, task)
-        shards = [
+        memory = sizes.shard_bytes(self.spec, self.task)
+        self.shards = [
             host.start(BufferProcess, cpus=0, memory=memory, threads=BufferProcess.THREADS)
-            for _ in range(spec.shards)
+            for _ in range(self.spec.shards)
         ]
-        starting = [shard.call("start", spec, task, index) for index, shard in enumerate(shards)]
+        self.is_calm = False
+
+    def start(self) -> None:
+        algorithm, task, shards = self.plan.algorithm, self.task, self.shards
+        bare = dataclasses.replace(task, encoder=None, initial=None)  # Either would load torch.
+        starting = [shard.call("start", self.spec, bare, index) for index, shard in enumerate(shards)]
         acting = [
-            actor.call("start", shards, algorithm, source, task, lanes)
-            for actor, lanes in zip(self.actors, shares(task.lanes(), actors), strict=True)
+            actor.call("start", shards, algorithm, self.plan.source, task, lanes)
+            for actor, lanes in zip(self.actors, shares(task.lanes(), len(self.actors)), strict=True)
         ]
         for shard, call in zip(shards, starting, strict=True):
             shard.result(call)
-        learning = self.learner.call("start", shards, algorithm, task, device)
+        learning = self.learner.call("start", shards, algorithm, task, self.device)
+        while self.plan.blocks:
+            shards[0].result(shards[0].call("add", [wire.encode(self.plan.blocks.pop())]))
         machines = self._from_actors(acting)
         self.actors_alike = all(machine == machines[0] for machine in machines)
         self.compilation: Compilation = self.learner.result(learning)
 
     def rounds(self) -> Iterator[Standing]:
-        """The standing at the start, and after each round until the run has its steps.
+        """The standing at the start, and after each round until the run has its length.
 
         Round k acts with version k − lag, and makes version k + 1. Calls are queued ahead with the pending
         weights as an argument, so no process waits for the driver, and nothing learned depends on timing.
@@ -60,25 +78,35 @@ class Team:
         lag, first = self.task.lag, self.learner.call("first_version")
         versions = deque([first] * (lag + 1), maxlen=lag + 1)
         queued: deque[tuple[list[Pending], Pending]] = deque()
-        round = steps = updates = 0
-        yield Standing(0, 0, self.learner.result(first).frame.copy(), [], {})
-        while steps < self.task.steps:
-            while len(queued) < lag + 2 and steps + len(queued) * self.round_steps < self.task.steps:
+        round = steps = updates = progress = 0
+        length = sizes.round_length(self.spec, self.task)
+        yield Standing(0, 0, 0, self.learner.result(first).frame.copy(), [], {})
+        while progress < self.task.steps:
+            while len(queued) < lag + 2 and progress + len(queued) * length < self.task.steps:
                 acting = [actor.call("collect", round, versions[0]) for actor in self.actors]
                 versions.append(self.learner.call("update", round))
                 queued.append((acting, versions[-1]))
                 round += 1
             acting, learning = queued.popleft()
             collected = self._from_actors(acting)  # First, since the learner would wait for a failed actor.
-            frame, progress = self.learner.result(learning)
-            self.round_steps = sum(each.steps for each in collected)  # A guess at the next one's.
-            steps += self.round_steps
-            updates += progress.updates
-            episodes = [episode for each in collected for episode in each.episodes]
-            yield Standing(steps, updates, frame.copy(), episodes, progress.metrics)
+            frame, done = self.learner.result(learning)
+            if collected:
+                length = sum(each.steps for each in collected)  # It is also the guess at the next round's.
+                steps += length
+            updates, progress = updates + done.updates, progress + length
+            self.is_calm = progress >= self.task.steps
+            yield Standing(steps, updates, progress, frame.copy(), collected, done.metrics)
 
-    def close_environments(self) -> None:
-        self._from_actors([actor.call("close") for actor in self.actors])
+    def close(self) -> None:
+        """Close the environments. Without a learner, the calls that are queued before that fail at once."""
+        self.learner.kill()
+        calls, deadline = [actor.call("close") for actor in self.actors], time.monotonic() + CLOSING_SECONDS
+        for actor, call in zip(self.actors, calls, strict=True):
+            if self.is_calm:
+                actor.result(call)
+            else:
+                with contextlib.suppress(RunError):  # The first fault is the one to report.
+                    actor.wait(call, max(deadline - time.monotonic(), 0))
 
     def _from_actors(self, calls: list[Pending]) -> list[Pending]:
         return [actor.result(call) for actor, call in zip(self.actors, calls, strict=True)]

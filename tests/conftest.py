@@ -16,6 +16,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 SMALL = {
     "ppo": {"rollout_steps": 16, "epochs": 2},
+    "gan-bc": {"updates": 5, "batch_size": 32, "hidden": [32, 32], "eval_episodes": 3},
     "ddqn": {"rollout_steps": 16, "hidden": [32], "batch_size": 32, "warmup": 32, "target_period": 20},
 }
 
@@ -37,7 +38,7 @@ def train(here):
     """`callboard.train`, small and in this process unless told otherwise."""
 
     def train(env="CartPole-v1", algorithm="ppo", **settings):
-        small = {"steps": 256, "envs": 4} | SMALL.get(algorithm, {})
+        small = ({} if algorithm == "gan-bc" else {"steps": 256, "envs": 4}) | SMALL.get(algorithm, {})
         local = {"actors": 0, "device": "cpu", "quiet": True}
         return callboard.train(algorithm, env, **small | local | settings)
 

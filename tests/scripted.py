@@ -2,7 +2,9 @@
 
 import functools
 import os
+import signal
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -12,10 +14,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import callboard
 from callboard.actors import sources
 from callboard.actors.actor import Actor
-from callboard.actors.survey import survey
 from callboard.core.experiment import Experiment
 from callboard.core.messages import Weights
-from callboard.runtime.planning import make_task
+from callboard.runtime.planning import plan
 
 
 class Counting(gymnasium.Env):
@@ -84,8 +85,16 @@ class Steady(gymnasium.Env):
     observation_space = spaces.Box(-1, 1, (2,))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, fault=None, after=40):
-        self.fault, self.left = fault, after
+    def __init__(self, fault=None, after=40, log=os.devnull):
+        self.fault, self.left, self.log = fault, after, log
+        self.note("+")
+
+    def close(self):
+        self.note("-")
+
+    def note(self, mark):
+        with Path(self.log).open("a") as file:
+            file.write(mark)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -96,8 +105,13 @@ class Steady(gymnasium.Env):
         fault = self.fault if self.left < 0 else None
         if fault == "raise":
             raise ZeroDivisionError("the simulator broke")
-        if fault == "exit":
-            os._exit(1)
+        if fault == "deadlock":  # Like compiled code, it gives no signal handler a turn.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+            time.sleep(600)
+        if fault == "old step":
+            return np.zeros(2), 1.0, False, {}
+        if fault == "shape":
+            return np.zeros(1), 1.0, False, False, {}
         if fault == "hang":
             time.sleep(600)
         value = {"nan observation": np.nan, "unseeded": np.random.default_rng().random()}.get(fault, 0)
@@ -161,15 +175,29 @@ class Quitting(gymnasium.Env):
         return np.zeros(1, np.float32), 4.0 if action else 1.0, bool(action), not action, {}
 
 
+def demonstrations(env, act=None, episodes=3):
+    """Episodes with one observation more than actions, as lists with an entry for each step."""
+    env = gymnasium.make(env) if isinstance(env, str) else env()
+    env.action_space.seed(0)
+    for seed in range(episodes):
+        observations, actions, is_over = [env.reset(seed=seed)[0]], [], False
+        while not is_over:
+            actions.append(act(env.unwrapped) if act else env.action_space.sample())
+            observation, _, terminated, truncated, _ = env.step(actions[-1])
+            observations.append(observation)
+            is_over = terminated or truncated
+        yield {"observations": observations, "actions": actions}
+
+
 def hanging():
     return Steady("hang")
 
 
 def source_and_task(env, algorithm=None, **experiment):
-    source = sources.find(env)
-    return source, make_task(
-        Experiment(**{"compile": False} | experiment), algorithm or callboard.PPO(), survey(source, True)
-    )
+    source = sources.find(sources.Environment(env=env))
+    return source, plan(
+        algorithm or callboard.PPO(), source, Experiment(**{"compile": False} | experiment)
+    ).task
 
 
 def rounds(env, algorithm, count, **experiment):

@@ -155,7 +155,7 @@ def test_a_lane_state_is_enough_to_restore_native_cartpole():
     [
         ("nan reward", "a reward that is not finite, in environment 0 at its step 40"),
         ("nan observation", "an observation that is not finite.* environment 0 at its step 41"),
-        ("raise", "(?s)environments 0-1.*scripted.py.*ZeroDivisionError: the simulator broke"),
+        ("raise", "(?s)environment 0 at its step 40:.*scripted.py.*ZeroDivisionError: the simulator broke"),
     ],
 )
 def test_an_environment_s_fault_is_named(fault, message):

@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from scripted import demonstrations
 
 import callboard
 from callboard import cli, config
@@ -48,9 +49,13 @@ def test_an_algorithm_s_own_arguments_beat_the_preset_and_leave_the_rest_of_it(h
 PRESETS = tomllib.loads((Path(callboard.__file__).parent / "presets.toml").read_text())
 
 
-@pytest.mark.parametrize(("algorithm", "env"), [(name, env) for name in PRESETS for env in PRESETS[name]])
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [(name, env) for name in PRESETS for env in PRESETS[name] if env != config.FINE_TUNING],
+)
 def test_every_preset_trains_and_evaluates(train, algorithm, env):
-    run = train(env, algorithm, **{"steps": 16, "rollout_steps": 4} if algorithm == "ppo" else {})
+    short, data = {"steps": 16, "rollout_steps": 4}, {"dataset": demonstrations(env)}
+    run = train(env, algorithm, **{"ppo": short, "gan-bc": data}.get(algorithm, {}))
     assert callboard.evaluate(run.folder, episodes=2, max_steps=5).mean_length == 5
 
 
@@ -58,7 +63,7 @@ def test_every_preset_trains_and_evaluates(train, algorithm, env):
     ("command", "message"),
     [
         ("fly", "invalid choice: 'fly'"),
-        ("train sac --env CartPole-v1", "invalid choice: 'sac'"),
+        ("train sac --env CartPole-v1", "Unknown algorithm 'sac'"),
         ("train ppo", "--env CartPole-v1"),
         ("train ppo --env Cartpole-v1", "Did you mean CartPole-v1?"),
         ("train ppo --env CartPole-v1 --learning_rate 1", "Did you mean --learning-rate?"),
@@ -78,6 +83,16 @@ def test_every_preset_trains_and_evaluates(train, algorithm, env):
         ("train ddqn --env CartPole-v1 --steps 900 --warmup 5000", "before its first update"),
         ("train ddqn --env CartPole-v1 --updates-per-step 1/0", "must be a finite number"),
         ("train ddqn --env CartPole-v1 --envs 2 --shards 3", "need an environment each"),
+        ("train gan-bc --env CartPole-v1", "Give them with --dataset"),
+        ("train gan-bc --dataset nowhere/set-v0", "no dataset at nowhere/set-v0"),
+        ("train json:loads --env CartPole-v1", "is no algorithm. It lacks name"),
+        ("train ppo --env CartPole-v1 --wrappers Nothing", "has no 'Nothing'"),
+        ("train ppo --env CartPole-v1 --wrappers TimeLimit(open('x'))", "with plain values"),
+        ("train ppo --env CartPole-v1 --env-kwargs gravity", "as KEY=VALUE"),
+        ("train ppo --env CartPole-v1 --include nothing.csv", "matches no file"),
+        ("train ppo --env CartPole-v1 --include ../x", "lies outside"),
+        ("train ppo --env CartPole-v1 --init-from nowhere", "no policy at nowhere"),
+        ("check", "name an environment"),
         ("train ppo --config missing.toml", "Can't read the config file"),
         ("train ppo --env CartPole-v1 --config typo.toml", "Did you mean 'gamma'?"),
         ("train ppo --env CartPole-v1 --config broken.toml", "line 1"),

@@ -4,7 +4,8 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from callboard.core.distributions import Categorical, EpsilonGreedy, Gaussian
-from callboard.core.networks import Dueling, Inputs, Tanh
+from callboard.core.inputs import Inputs
+from callboard.core.networks import Dueling, Tanh
 from callboard.core.spaces import Spaces
 from callboard.core.specs import PolicySpec
 

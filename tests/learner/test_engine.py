@@ -117,9 +117,15 @@ def test_a_stop_holds_for_the_rest_of_the_round_only(toy):
 def test_an_update_that_is_not_finite_never_reaches_the_state(toy):
     toy.batches["real"][2, 0, 0] = torch.nan
     toy.run(slice(0, 6), 0.01)
-    with pytest.raises(RunError, match=r"Update 3 .* not finite in: telling, new weights\."):
+    with pytest.raises(RunError, match=r"Update 3 .* not finite in: telling\."):
         toy.engine.finish_round()
     assert_close(toy.parameters(), toy.plain_torch([0.01] * 2)[0], atol=2e-5, rtol=0)
+
+
+def test_weights_that_are_not_finite_end_the_round_though_its_metrics_are(toy):
+    toy.run(slice(0, 1), torch.inf)
+    with pytest.raises(RunError, match="new weights or gradients were not finite"):
+        toy.engine.finish_round()
 
 
 def test_batches_of_another_shape_are_refused(toy):

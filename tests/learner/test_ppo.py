@@ -101,7 +101,7 @@ def random_batch(env, real_rows=ROWS - 3):
 
 def one_update(learner, batch, rate=0.01, clip=0.2):
     stacked = torch.utils._pytree.tree_map(lambda leaf: leaf[None].to(learner.device), batch)
-    learner.engine.run(stacked, {"learning_rate": rate, "clip_range": clip})
+    learner.engine.run(stacked, {"learning_rate": rate, "clip_range": clip, "policy_rate": rate})
     return learner.engine.finish_round()
 
 

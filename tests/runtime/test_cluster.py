@@ -1,14 +1,20 @@
 """Runs on real Ray. They share one private cluster."""
 
+import collections
 import functools
 import json
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import gymnasium
+import minari
+import numpy as np
 import pytest
-from scripted import Shelf, Steady
+from scripted import Shelf, Steady, demonstrations
 
+import callboard
 from callboard import InputError, RunError
 from callboard.runtime import cluster
 
@@ -21,9 +27,39 @@ def address():
         yield ray.get_runtime_context().gcs_address
 
 
+@pytest.fixture(scope="module")
+def spare_workers():
+    return collections.defaultdict(list)
+
+
+@pytest.fixture
+def quickly(monkeypatch, spare_workers):
+    """Actors and learners serve one run after another, since loading torch is most of what a run costs."""
+    start, lent = cluster.RayHost.start, []
+
+    def lend(host, cls, **options):
+        if cls.__name__ == "BufferProcess":
+            return start(host, cls, **options)
+        if not spare_workers[cls]:
+            spare_workers[cls].append(start(host, cls, cpus=0))
+            host._handles.pop()
+        lent.append((cls, spare_workers[cls].pop()))
+        return lent[-1][1]
+
+    def take_back(host, close=cluster.RayHost.close):
+        close(host)
+        while lent:
+            cls, process = lent.pop()
+            spare_workers[cls].append(process)
+
+    monkeypatch.setattr(cluster.RayHost, "start", lend)
+    monkeypatch.setattr(cluster.RayHost, "close", take_back)
+    monkeypatch.setattr(cluster._RayProcess, "kill", lambda process: None)
+
+
 @pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize(("env", "tile"), [("CartPole-v1", 2), ("Pendulum-v1", 4)])
-def test_the_weights_are_the_same_with_any_number_of_actors(train, env, tile, lag):
+def test_the_weights_are_the_same_with_any_number_of_actors(train, quickly, env, tile, lag):
     def summary(**settings):
         return train(env, envs=7, tile=tile, rollout_steps=60, steps=2000, **{"lag": lag} | settings).summary
 
@@ -46,7 +82,7 @@ def test_the_weights_are_the_same_with_any_number_of_actors(train, env, tile, la
     ],
 )
 def test_the_other_algorithms_reach_the_same_weights_with_any_number_of_actors(
-    train, env, algorithm, settings
+    train, quickly, env, algorithm, settings
 ):
     def digest(**more):
         summary = train(env, algorithm, envs=7, tile=2, steps=1200, **settings, **more).summary
@@ -57,7 +93,28 @@ def test_the_other_algorithms_reach_the_same_weights_with_any_number_of_actors(
     assert only[0] != digest(seed=1)[0]
 
 
-def test_a_compiled_run_is_the_same_on_ray_and_off_it(train):
+def test_cloning_and_its_evaluations_are_the_same_with_any_number_of_actors(train, quickly):
+    first, second = (
+        train(
+            "Pendulum-v1", "gan-bc", dataset=demonstrations("Pendulum-v1"), updates=250, actors=actors
+        ).summary
+        for actors in (0, 2)
+    )
+    assert second["actors"] == 2 and second["last_evaluation"]["episodes"] == 3
+    for key in ("weights_sha256", "last_evaluation", "best_evaluation"):
+        assert first[key] == second[key]
+
+
+def test_actors_record_and_evaluate_what_one_process_would(train, quickly):
+    local, remote = (train("Pendulum-v1", eval_every=64, eval_episodes=2, actors=actors) for actors in (0, 1))
+    assert local.summary["best_evaluation"] == remote.summary["best_evaluation"]
+    for actors in (0, 2):
+        callboard.record(local.folder, out=f"by{actors}", episodes=5, sample=True, actors=actors)
+    for first, second in zip(minari.MinariDataset("by0/data"), minari.MinariDataset("by2/data"), strict=True):
+        np.testing.assert_array_equal(first.observations, second.observations)
+
+
+def test_a_compiled_run_is_the_same_on_ray_and_off_it(train, quickly):
     local, remote = (
         train("Acrobot-v1", compile=True, lag=3, steps=640, actors=actors).summary for actors in (0, 2)
     )
@@ -90,15 +147,57 @@ def test_a_run_without_an_address_does_not_join_a_running_cluster(here, address,
 
 
 def test_an_actor_s_failure_ends_the_run_with_its_cause_and_the_last_policy(train, here):
-    with pytest.raises(RunError, match="ZeroDivisionError: the simulator broke"):
-        train(functools.partial(Steady, "raise"), actors=2, out="run")
+    with pytest.raises(RunError, match="ZeroDivisionError: the simulator broke") as caught:
+        train(functools.partial(Steady, "raise", log=here / "log"), actors=2, out="run")
+    assert str(caught.value).count("File ") == 1 and "ray" not in str(caught.value)
+    assert (here / "log").read_text().count("+") == (here / "log").read_text().count("-") > 4
     summary = json.loads((here / "run/summary.json").read_text())
     assert (summary["status"], summary["steps"]) == ("failed", 128)
 
 
-def test_a_dead_actor_ends_the_run_instead_of_hanging_it(train):
+def test_a_hang_that_python_cannot_interrupt_ends_the_actor_and_so_the_run(train):
     with pytest.raises(RunError, match="ActorProcess failed"):
-        train(functools.partial(Steady, "exit"), actors=1)
+        train(functools.partial(Steady, "deadlock"), actors=1, step_timeout=1)
+
+
+def test_a_factory_that_cannot_travel_is_refused_with_the_remedy(train):
+    lock = threading.Lock()
+    with pytest.raises(InputError, match=r"can't be sent to the workers.*module:name"):
+        train(lambda: lock and Steady(), actors=1)
+
+
+def test_an_environment_that_only_the_driver_has_registered_reaches_the_workers(train):
+    class Local(Steady):
+        pass
+
+    gymnasium.register("DriverOnly-v0", Local)
+    assert train(lambda: gymnasium.make("DriverOnly-v0"), actors=1).summary["steps"] == 256
+
+
+WORLD = """
+import os, pathlib, sys, scripted
+def make():
+    import parts.rules
+    if not sys.argv[0].endswith("bin/callboard"):
+        home = {home!r}
+        assert not any(place.startswith(home) for place in (os.getcwd(), __file__, parts.rules.__file__))
+        seen = sorted(str(p) for p in pathlib.Path().rglob("*") if p.is_file() and p.suffix != ".pyc")
+        assert seen == ["a2c.py", "data/level.txt", "parts/rules.py", "world.py"], seen
+    return scripted.Steady(after=parts.rules.BASE + int(open("data/level.txt").read()))
+"""
+
+
+def test_the_user_s_code_and_nothing_else_reaches_a_worker_that_lacks_it(here, address):
+    files = {"world.py": WORLD.format(home=str(here)), "parts/rules.py": "BASE = 1", "data/level.txt": "3"}
+    files["a2c.py"] = (Path(__file__).parents[2] / "examples/a2c.py").read_text()
+    private = [".env", "unused.py", "notes.txt", "data/.token", "parts/.old/x.py", "parts/venv/pyvenv.cfg"]
+    private += ["parts/venv/x.py", "data/run/config.toml", "data/run/summary.json"]
+    for name, text in (files | dict.fromkeys(private, "")).items():
+        (here / name).parent.mkdir(exist_ok=True, parents=True)
+        (here / name).write_text(text)
+    flags = f"a2c:A2C --env world:make --include data --address {address} --actors 1 --steps 300 --gamma 0.5"
+    subprocess.run([Path(sys.executable).with_name("callboard"), "train", *flags.split()], check=True)
+    assert "gamma = 0.5" in (here / "runs/a2c-world-make-1/config.toml").read_text()
 
 
 def test_what_the_cluster_cannot_hold_is_refused(train):

@@ -1,0 +1,88 @@
+"""Which of the names that a file holds Callboard will import and call without being told to.
+
+A module of the user's own in the current folder may give a factory, wrapper or encoder that it defines.
+An installed package that builds on Gymnasium may give a registered environment or a wrapper class.
+"""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from callboard.actors import sources
+from callboard.core import names
+from callboard.core.errors import InputError
+
+
+def refuse_foreign_code(stored: Mapping[str, Any], beside: Path | None = None) -> None:
+    """A policy file's neighbours came with it, so no module may come from the folder `beside` it."""
+    if stored.get("env_kwargs") == sources.UNSTORABLE:
+        raise InputError(
+            "The environment's arguments were Python objects. Give them again, with --env-kwargs."
+        )
+    for key in filter(stored.__contains__, ("env", "wrappers", "encoder")):
+        for name in stored[key] if key == "wrappers" and isinstance(stored[key], list) else [stored[key]]:
+            if not (isinstance(name, str) and _is_trusted(key, name, beside)):
+                raise InputError(
+                    f"The stored {key} {str(name)[:200]!r} is neither in a module of your own in the current "
+                    f"folder nor part of a Gymnasium package. To run its code, name it with --{key}."
+                )
+
+
+def _is_trusted(key: str, name: str, beside: Path | None) -> bool:
+    if key == "wrappers":
+        name = sources.wrapper_parts(name)[0]
+    module, colon, attribute = name.partition(":")
+    if not colon:
+        return True  # It can only be looked up in Gymnasium's registry.
+    parts = module.split(".")
+    if ":" in attribute or not all(part.isidentifier() and not part.startswith("__") for part in parts):
+        return False
+    names.search_current_folder()
+    places = _places(parts[0])
+    if not places or any(beside and _came_with(place, beside.resolve()) for place in places):
+        return False
+    is_own = _is_own(parts[0])
+    if not (is_own or (key != "encoder" and _builds_on_gymnasium(parts[0], places))):
+        return False
+    found = getattr(names.resolve(f"{module}:"), attribute, None)
+    if key == "env" and attribute in gymnasium.registry:
+        return True
+    if key == "wrappers" and inspect.isclass(found) and issubclass(found, gymnasium.Wrapper):
+        return True
+    return is_own and callable(found) and _is_own(str(getattr(found, "__module__", "")).partition(".")[0])
+
+
+def _places(top: str) -> list[Path]:
+    """The file or folders of a top-level module, found without running it."""
+    with contextlib.suppress(ValueError):
+        if top not in sys.stdlib_module_names and (found := importlib.util.find_spec(top)):
+            return [
+                Path(place).absolute() for place in found.submodule_search_locations or [found.origin or "/"]
+            ]
+    return []
+
+
+def _is_own(top: str) -> bool:
+    places = _places(top)
+    return bool(places) and all(place.parent == Path.cwd() for place in places)
+
+
+def _came_with(place: Path, folder: Path) -> bool:
+    return folder in (place.resolve(), place.resolve().parent)
+
+
+def _builds_on_gymnasium(top: str, places: list[Path]) -> bool:
+    first = places[0] / "__init__.py" if places[0].is_dir() else places[0]
+    if first.suffix == ".py" and first.is_file() and b"gymnasium" in first.read_bytes():
+        return True
+    packages = importlib.metadata.packages_distributions().get(top, [])
+    return any(
+        "gymnasium" in need.lower() for each in packages for need in importlib.metadata.requires(each) or []
+    )

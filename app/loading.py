@@ -1,0 +1,25 @@
+"""Open a stored policy. This needs neither Ray nor Gymnasium."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from callboard.core import names, policy_file
+from callboard.core.errors import InputError
+from callboard.core.policy import Policy
+from callboard.runtime import run_folder
+
+PathLike = str | os.PathLike[str]
+
+
+def load(path: PathLike, encoder: Any = None) -> Policy:
+    """The policy in a run folder or a `.safetensors` file. One with an `encoder` of yours needs it again."""
+    return policy_file.read(locate(path), names.resolve(encoder))
+
+
+def locate(path: PathLike) -> Path:
+    path = Path(path).expanduser()
+    file = path / run_folder.POLICY if path.is_dir() else path
+    if not file.is_file():
+        raise InputError(f"There is no policy at {file}. Name a run folder, or a .safetensors file.")
+    return file

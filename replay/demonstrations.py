@@ -1,0 +1,46 @@
+"""The buffer that holds a dataset, and draws batches from it with replacement."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from callboard.core import seeds
+from callboard.core.experiment import Task
+from callboard.core.messages import Census, Demonstrations, Priorities
+from callboard.core.specs import DemonstrationSpec
+from callboard.replay import sizes
+from callboard.replay.loading import stored
+
+
+class DemonstrationBuffer:
+    def __init__(self, spec: DemonstrationSpec, task: Task) -> None:
+        """Memory is taken only as blocks arrive, and by then the driver has let go of them."""
+        self.spec, self.rows, self.batches = spec, task.demonstrations, 0
+        self.observations = [
+            np.zeros((self.rows, *leaf.shape), stored(leaf).dtype) for leaf in task.spaces.features
+        ]
+        self.actions = task.spaces.blank_actions(self.rows)
+        self.arrived: dict[int, int] = {}
+        self.generator, self.per_round = (
+            seeds.generator(task.seed, seeds.Stream.SAMPLING),
+            sizes.round_length(spec, task),
+        )
+
+    def add(self, block: Demonstrations) -> None:
+        for ours, theirs in zip(
+            [*self.observations, self.actions], [*block.observations, block.actions], strict=True
+        ):
+            ours[block.first : block.first + len(theirs)] = theirs
+        self.arrived[block.first] = len(block.actions)
+
+    def settle(self, round: int, priorities: Sequence[Priorities]) -> Census | None:
+        return Census(0, 0.0) if sum(self.arrived.values()) == self.rows else None
+
+    def take(self, censuses: Sequence[Census]) -> tuple[Demonstrations, bool]:
+        first, count = (
+            self.batches * self.spec.batch_size,
+            min(self.per_round, self.spec.updates - self.batches),
+        )
+        self.batches += count
+        rows = self.generator.integers(self.rows, size=count * self.spec.batch_size)
+        return Demonstrations(first, [leaf[rows] for leaf in self.observations], self.actions[rows]), True
