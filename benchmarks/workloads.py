@@ -18,6 +18,7 @@ class DQNWork:
     envs: int
     batch_size: int
     updates_per_step: float
+    n_step: int = 1
 
 
 @dataclass(frozen=True)

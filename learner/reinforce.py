@@ -33,12 +33,15 @@ class REINFORCE:
     gamma: float = setting(0.99, "discount", min=0, max=1)
     baseline: Literal["learned", "mean", "none"] = setting("learned", "what is taken off the returns")
     normalise_returns: bool = setting(True, "divide the returns, less the baseline, by their deviation")
-    learning_rate: float = setting(3e-3, "Adam's step size at the start", above=0)
+    learning_rate: float = setting(1e-3, "Adam's step size at the start", above=0)
     learning_rate_schedule: Schedule = setting("linear", "how the step size falls over the horizon")
     learning_rate_floor: float = setting(0.01, "its share that is left at the end", above=0, max=1)
     value_coef: float = setting(0.5, "weight of the learned baseline's loss", min=0)
     entropy_coef: float = setting(0.0, "weight of the entropy bonus", min=0)
     max_grad_norm: float = setting(0.5, "limit of the gradient's norm; 0 is none", min=0)
+    max_kl: float = setting(
+        0.02, "KL from the acting policy at which a round's updates stop; 0 is never", min=0
+    )
     normalise_observations: bool = setting(True, "standardise real observations by their running moments")
     hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", min=1, max=16_384)
     activation: Activation = setting("tanh", "activation of the hidden layers")
@@ -111,7 +114,8 @@ class REINFORCELearner:
 
         gradients, metrics = gradient(loss, state.parameters)
         gradients, metrics["grad_norm"] = clip_norm(gradients, self.reinforce.max_grad_norm)
-        return Result(state.step(gradients, now["learning_rate"], epsilon=1e-5), metrics)
+        stop = metrics["kl"] > self.reinforce.max_kl if self.reinforce.max_kl else None
+        return Result(state.step(gradients, now["learning_rate"], epsilon=1e-5), metrics, stop=stop)
 
     def update(self, batch: Segment) -> Progress:
         reinforce, rollout = self.reinforce, Rollout(batch, self.device)

@@ -144,7 +144,7 @@ class Awkward(gymnasium.Env):
         return {"inner": {"level": self.level}, "pair": (4,)}
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 12_000), ("reinforce", 20_000), ("ddqn", 3_000)])
+@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 12_000), ("reinforce", 60_000), ("ddqn", 3_000)])
 def test_default_settings_learn_an_awkward_task(here, algorithm, steps):
     run = callboard.train(algorithm, Awkward, steps=steps, actors=0, device="cpu", quiet=True)
     assert callboard.evaluate(run.policy, Awkward).mean_return == 5

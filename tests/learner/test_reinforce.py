@@ -61,6 +61,13 @@ def test_only_a_learned_baseline_bootstraps_from_a_time_limit():
     )
 
 
+def test_the_kl_stop_ends_a_round_early():
+    free, held = (
+        rounds("Acrobot-v1", REINFORCE(learning_rate=0.02, max_kl=kl), 1)[2][0][1] for kl in (0, 0.002)
+    )
+    assert 0 < held.updates < free.updates and held.metrics["kl"] <= 0.002 < free.metrics["kl"]
+
+
 def test_the_entropy_bonus_raises_entropy():
     def entropies(coefficient):
         env = functools.partial(Match, spaces.Discrete(3), [1, 2])
