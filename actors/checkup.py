@@ -33,10 +33,12 @@ class Findings:
     rebuilds: bool | None  # None where it has no single form to try that on.
     episodes_end: bool
     step_seconds: float  # Roughly.
+    build_seconds: float
 
 
 def examine(source: Source) -> Findings:
     breaches: dict[str, None] = {}
+    before = time.monotonic()
     with trial(source, source.vector_only) as played:
         start = time.monotonic()
         episodes, episodes_end = _play(played, breaches)
@@ -47,7 +49,7 @@ def examine(source: Source) -> Findings:
     if not source.vector_only:
         with trial(source, native=False) as fresh:  # It has not been through the episodes before the last.
             rebuilds = _replays(fresh, episodes[-1], restore=True)
-    return Findings(list(breaches), repeats, rebuilds, episodes_end, seconds)
+    return Findings(list(breaches), repeats, rebuilds, episodes_end, seconds, start - before)
 
 
 def _play(played: Trial, breaches: dict[str, None]) -> tuple[list[Played], bool]:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import dataclasses
 import difflib
 import functools
 import importlib
@@ -67,8 +68,8 @@ class Source:
         with names.blamed(self.name):
             env = self.make_vector(1) if native and self.make_vector else self.make(**kwargs)
         used = gymnasium.registry.get(getattr(env.unwrapped.spec, "id", ""))
-        if used and not any(spec is used for spec in self.registrations):
-            self.registrations.append(used)
+        if used and used.id not in [spec.id for spec in self.registrations]:
+            self.registrations.append(_portable(used))
         with contextlib.closing(env):
             yield env
 
@@ -144,7 +145,13 @@ def _target(env: Any) -> tuple[str, EnvSpec | Callable[..., Env]]:
     home = names.name_of(spec.entry_point or spec.vector_entry_point).partition(":")[0].partition(".")[0]
     return env if module or home in ("gymnasium", "__main__") or env.startswith(
         "ALE/"
-    ) else f"{home}:{env}", spec
+    ) else f"{home}:{env}", _portable(spec)
+
+
+def _portable(spec: EnvSpec) -> EnvSpec:
+    """A worker's `__main__` is not the user's script, so a class from there travels as itself."""
+    is_in_script = isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:")
+    return dataclasses.replace(spec, entry_point=names.resolve(spec.entry_point)) if is_in_script else spec
 
 
 def _takes(factory: Callable[..., Env], keyword: str) -> bool:

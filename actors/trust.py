@@ -4,9 +4,7 @@ A module of the user's own in the current folder may give a factory, wrapper or 
 An installed package that builds on Gymnasium may give a registered environment or a wrapper class.
 """
 
-import contextlib
 import importlib.metadata
-import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
@@ -16,7 +14,7 @@ from typing import Any
 import gymnasium
 
 from callboard.actors import sources
-from callboard.core import names
+from callboard.core import names, policy_file
 from callboard.core.errors import InputError
 
 
@@ -25,6 +23,11 @@ def refuse_foreign_code(stored: Mapping[str, Any], beside: Path | None = None) -
     if stored.get("env_kwargs") == sources.UNSTORABLE:
         raise InputError(
             "The environment's arguments were Python objects. Give them again, with --env-kwargs."
+        )
+    if str(stored.get("env_kwargs")).startswith(policy_file.WITHHELD):
+        raise InputError(
+            "The environment's arguments are in the run's config.toml alone. Give them again, with "
+            "--env-kwargs."
         )
     for key in filter(stored.__contains__, ("env", "wrappers", "encoder")):
         for name in stored[key] if key == "wrappers" and isinstance(stored[key], list) else [stored[key]]:
@@ -44,7 +47,6 @@ def _is_trusted(key: str, name: str, beside: Path | None) -> bool:
     parts = module.split(".")
     if ":" in attribute or not all(part.isidentifier() and not part.startswith("__") for part in parts):
         return False
-    names.search_current_folder()
     places = _places(parts[0])
     if not places or any(beside and _came_with(place, beside.resolve()) for place in places):
         return False
@@ -61,12 +63,9 @@ def _is_trusted(key: str, name: str, beside: Path | None) -> bool:
 
 def _places(top: str) -> list[Path]:
     """The file or folders of a top-level module, found without running it."""
-    with contextlib.suppress(ValueError):
-        if top not in sys.stdlib_module_names and (found := importlib.util.find_spec(top)):
-            return [
-                Path(place).absolute() for place in found.submodule_search_locations or [found.origin or "/"]
-            ]
-    return []
+    found = None if top in sys.stdlib_module_names else names.find_module(top)
+    places = found.submodule_search_locations or [found.origin or "/"] if found else []
+    return [Path(place).absolute() for place in places]
 
 
 def _is_own(top: str) -> bool:
@@ -75,7 +74,8 @@ def _is_own(top: str) -> bool:
 
 
 def _came_with(place: Path, folder: Path) -> bool:
-    return folder in (place.resolve(), place.resolve().parent)
+    """Whether the module lies in the folder, or is a package that holds it, as `runs/` would be."""
+    return place.resolve().parent == folder or folder.is_relative_to(place.resolve())
 
 
 def _builds_on_gymnasium(top: str, places: list[Path]) -> bool:

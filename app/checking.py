@@ -1,5 +1,6 @@
 """`callboard check`: is this environment ready for a run, and how large a one?"""
 
+import dataclasses
 import math
 import time
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from callboard import config
 from callboard.actors import checkup, sources
 from callboard.actors.actor import Actor
 from callboard.core.errors import InputError
-from callboard.core.experiment import Experiment
+from callboard.core.experiment import Experiment, Task
 from callboard.core.messages import Weights
 from callboard.core.networks import one_thread
 from callboard.core.specs import RolloutSpec
@@ -81,7 +82,7 @@ def check(env: Any, **settings: Any) -> Checkup:
     )
     if not Checkup(*facts, None, None).can_train:
         return Checkup(*facts, None, None)
-    acting, learning = _rates(source, findings.step_seconds)
+    acting, learning = _rates(source, plan.task, findings)
     return Checkup(*facts, acting, math.ceil(learning / acting))
 
 
@@ -93,12 +94,14 @@ def _fits(name: str, plan: planning.Plan) -> bool:
     return True
 
 
-def _rates(source: sources.Source, step_seconds: float) -> tuple[float, float]:
-    """The steps a second of one actor and of the learner. A slow environment is built only once."""
-    envs = 32 if step_seconds < 1e-3 else 1
-    steps = max(min(int(SECONDS / (step_seconds * envs)), 32), 1)
-    ppo = PPO(rollout_steps=max(steps, 128 // envs), epochs=1)
-    task = planning.plan(ppo, source, Experiment(envs=envs, compile=False)).task
+def _rates(source: sources.Source, task: Task, findings: checkup.Findings) -> tuple[float, float]:
+    """The steps a second of one actor and of the learner, on as many environments as there is time for."""
+    envs = max(int(min(SECONDS / max(findings.build_seconds, findings.step_seconds), task.tile)), 1)
+    steps = max(min(int(SECONDS / (findings.step_seconds * envs)), 32), 1)
+    ppo, task = (
+        PPO(rollout_steps=max(steps, 128 // envs), epochs=1),
+        dataclasses.replace(task, envs=envs, tile=envs),
+    )
     learner = ppo.learner(task, "cpu")
     actor, weights = (
         Actor(source, task, ppo.policy(task), RolloutSpec(steps), task.lanes()),

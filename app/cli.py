@@ -1,15 +1,18 @@
 """The `callboard` command. Results go to standard output, and progress to standard error."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from callboard import config
 from callboard.core.errors import InputError, RunError
 from callboard.flags import Parser
+
+T = TypeVar("T")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,7 +51,7 @@ def _train(parser: Parser, argv: Sequence[str]) -> None:
     )
     for group in (*GROUPS[:2], algorithm, *GROUPS[2:]):
         parser.add_settings(group, **algorithm.defaults)
-    run = train(algorithm, **parser.parse(chosen["settings"]))
+    run = _aside(train, algorithm, **parser.parse(chosen["settings"]))
     summary, unit = run.summary, "steps" if run.summary["steps"] else "updates"
     print(
         f"Trained for {summary[unit]:,} {unit} in {summary['seconds']:,.1f} s. The policy is in {run.folder}"
@@ -69,7 +72,7 @@ def _eval(parser: Parser, argv: Sequence[str]) -> None:
     parser.add_argument("--video", metavar="FILE", help="film one episode, as .mp4")
     settings = _for_playing(parser).parse(argv)
     as_json = settings.pop("json", False)
-    score = dataclasses.asdict(evaluate(**settings))
+    score = dataclasses.asdict(_aside(evaluate, **settings))
     if score["cut_episodes"]:
         print(
             f"{score['cut_episodes']} episodes had not ended at --max-steps, and were cut.", file=sys.stderr
@@ -85,7 +88,7 @@ def _record(parser: Parser, argv: Sequence[str]) -> None:
     parser.add_argument("--out", metavar="DATASET", required=True, help="the dataset's folder")
     _for_playing(parser).add_settings(Cluster)
     settings = parser.parse(argv)
-    print(f"Recorded {settings['out']}: {_in_words(dataclasses.asdict(record(**settings)))}")
+    print(f"Recorded {settings['out']}: {_in_words(dataclasses.asdict(_aside(record, **settings)))}")
 
 
 def _export(parser: Parser, argv: Sequence[str]) -> None:
@@ -95,7 +98,7 @@ def _export(parser: Parser, argv: Sequence[str]) -> None:
 
     from callboard.exporting import export
 
-    inputs = ", ".join(export(**settings))
+    inputs = ", ".join(_aside(export, **settings))
     print(f"Wrote {settings['onnx']}, from {inputs} to action. It agrees with the policy in ONNX Runtime.")
 
 
@@ -111,13 +114,19 @@ def _check(parser: Parser, argv: Sequence[str]) -> None:
     as_json, env = settings.pop("json", False), settings.pop("name", None) or settings.pop("env", None)
     if env is None:
         parser.error("name an environment")
-    found = check(**settings | {"env": env})
+    found = _aside(check, **settings | {"env": env})
     print(json.dumps(dataclasses.asdict(found)) if as_json else found)
     if not found.can_train:
         raise RunError(f"{env} can't be trained on as it is.")
 
 
 COMMANDS = {"train": _train, "eval": _eval, "check": _check, "record": _record, "export": _export}
+
+
+def _aside(job: Callable[..., T], /, *args: Any, **settings: Any) -> T:
+    """What an environment prints is no result, and would spoil `--json`."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return job(*args, **settings)
 
 
 def _with_policy(parser: Parser) -> Parser:

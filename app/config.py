@@ -48,7 +48,7 @@ def preset(algorithm: str, env: object) -> dict[str, Any]:
     return dict(presets.get(algorithm, {}).get(str(env).rpartition(":")[2], {}))
 
 
-def read_file(path: Path, algorithm: str) -> dict[str, Any]:
+def read_file(path: Path, algorithm: str | None = None) -> dict[str, Any]:
     """The settings in a TOML file, whose keys may have dashes as the flags do."""
     try:
         with path.open("rb") as file:
@@ -70,6 +70,6 @@ def read_file(path: Path, algorithm: str) -> dict[str, Any]:
         if name in values:
             raise InputError(f"{path} sets {name} twice. Keep one.")
         values[name] = value
-    if (named := values.pop("algorithm", algorithm)) != algorithm:
+    if (named := values.pop("algorithm", algorithm)) != algorithm and algorithm:
         raise InputError(f"{path} holds settings for {named}, not for {algorithm}.")
     return values

@@ -1,9 +1,11 @@
 """Open a stored policy. This needs neither Ray nor Gymnasium."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
+from callboard import config
 from callboard.core import names, policy_file
 from callboard.core.errors import InputError
 from callboard.core.policy import Policy
@@ -14,7 +16,13 @@ PathLike = str | os.PathLike[str]
 
 def load(path: PathLike, encoder: Any = None) -> Policy:
     """The policy in a run folder or a `.safetensors` file. One with an `encoder` of yours needs it again."""
-    return policy_file.read(locate(path), names.resolve(encoder))
+    policy = policy_file.read(file := locate(path), names.resolve(encoder))
+    if str(policy.recipe.get("env_kwargs")).startswith(policy_file.WITHHELD):
+        with contextlib.suppress(InputError):  # Acting does not need them, and playing will ask.
+            stored = str(config.read_file(file.with_name(run_folder.CONFIG)).get("env_kwargs"))
+            if policy_file.withheld(stored) == policy.recipe["env_kwargs"]:
+                policy.recipe["env_kwargs"] = stored
+    return policy
 
 
 def locate(path: PathLike) -> Path:

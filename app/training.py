@@ -37,10 +37,8 @@ def train(
     metrics = Metrics(cls.metrics)
     typed = (given(algorithm) if is_instance else {}) | settings | ({} if env is None else {"env": env})
     stored = {} if config is None else configuration.read_file(Path(config), cls.name)
-    # Anyone's config file may lie beside their code, but what lies in a run folder came with the run.
-    folder = Path(config).parent if config and Path(config).with_name(run_folder.POLICY).exists() else None
     trust.refuse_foreign_code(
-        {key: value for key, value in stored.items() if key not in typed}, beside=folder
+        {key: value for key, value in stored.items() if key not in typed}, beside=_came_with(config)
     )
     chosen = stored | typed
 
@@ -59,3 +57,9 @@ def train(
     return driver.train(
         planning.plan(resolved, source, experiment, earlier), where, placement, callback, metrics
     )
+
+
+def _came_with(config: PathLike | None) -> Path | None:
+    """The folder whose code a config file may not name. The user's own may lie beside their modules."""
+    folder = None if config is None else Path(config).resolve().parent
+    return None if folder == Path.cwd() and not (folder / run_folder.POLICY).exists() else folder

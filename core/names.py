@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib.util
 import pkgutil
 import sys
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,15 @@ def resolve(name: Any) -> Any:
         return name
     if ":" not in name:
         raise InputError(f"{name!r} must have the form module:name.")
-    search_current_folder()
+    top = name.partition(":")[0].partition(".")[0]
+    # Only when it is needed, and last. Libraries try to import many things, and a stray file could answer.
+    if (
+        top.isidentifier()
+        and top not in sys.modules
+        and not importlib.util.find_spec(top)
+        and find_module(top)
+    ):
+        sys.path.append(str(Path.cwd()))
     with blamed(name):
         module = pkgutil.resolve_name(name.partition(":")[0] + ":")
         try:
@@ -39,9 +49,12 @@ def name_of(thing: Any) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def search_current_folder() -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # Last, so that a stray file can't shadow a library.
+def find_module(top: str) -> ModuleSpec | None:
+    """An installed module, or else one in the current folder, without running it."""
+    importlib.invalidate_caches()
+    with contextlib.suppress(ValueError, ImportError):
+        return importlib.util.find_spec(top) or PathFinder.find_spec(top, [str(Path.cwd())])
+    return None
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,21 @@ from callboard.core.specs import PolicySpec
 
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 16 * 2**20
+WITHHELD = "withheld "
 RECIPE = {"env", "env_kwargs", "wrappers", "frame_stack"}
 
 
+def withheld(env_kwargs: str) -> str:
+    """Arguments may hold passwords, and a policy file gets passed on. So it keeps only their checksum."""
+    is_plain = env_kwargs == "{}" or env_kwargs.startswith(WITHHELD)
+    return env_kwargs if is_plain else f"{WITHHELD}{zlib.crc32(env_kwargs.encode()) % 2**16:04x}"
+
+
 def to_bytes(policy: Policy) -> bytes:
+    recipe = {key: withheld(value) if key == "env_kwargs" else value for key, value in policy.recipe.items()}
     encoder = None if policy.spec.encoder is None else name_of(policy.spec.encoder)
     spec = dataclasses.asdict(dataclasses.replace(policy.spec, encoder=encoder))
-    header = {"format": FORMAT_VERSION, "recipe": policy.recipe, "native": policy.native, "spec": spec}
+    header = {"format": FORMAT_VERSION, "recipe": recipe, "native": policy.native, "spec": spec}
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.asarray(array, order="C") for name, array in policy.arrays.items()}
     return safetensors.numpy.save(arrays, {"callboard": json.dumps(header)})

@@ -21,6 +21,8 @@ from callboard.runtime.hosts import Pending, Process
 if TYPE_CHECKING:
     from callboard.runtime.shipping import Luggage
 
+CLOSING_SECONDS = 8
+
 
 def local_cpus() -> int:
     """Ray reads a container's quota, and ignores the affinity mask."""
@@ -105,7 +107,9 @@ def _session(meanwhile: Callable[[], object], **options: Any) -> Iterator[None]:
         ThreadPoolExecutor(1, "ray") as thread,
     ):
         try:
-            starting = thread.submit(ray.init, logging_level=logging.ERROR, **options)
+            # Any other job puts the current folder first on its workers' import path, be that a run folder.
+            job = ray.job_config.JobConfig(_client_job=True)
+            starting = thread.submit(ray.init, logging_level=logging.ERROR, job_config=job, **options)
             meanwhile()
             starting.result()
             yield
@@ -137,6 +141,7 @@ class RayHost:
         self._resources, self._luggage = ray.available_resources(), ray.put(luggage)
         self._cpus = cpus or int(self._resources.get("CPU", 0))
         self._handles: list[Any] = []
+        self._ordered: list[Any] = []
 
     def cpus(self) -> int:
         return self._cpus
@@ -162,11 +167,15 @@ class RayHost:
             threads == 1
         ):  # Its calls run in order. A buffer, which has more threads, runs no code of the user's.
             process.call("__ray_call__", lambda _, luggage: luggage.unpack(), self._luggage)
+            self._ordered.append(process.handle)
         return process
 
     def close(self) -> None:
+        """Calls that are under way get a while to end, and so to close their environments."""
         import ray
 
+        last_calls = [handle.__ray_ready__.remote() for handle in self._ordered]
+        ray.wait(last_calls, num_returns=max(len(last_calls), 1), timeout=CLOSING_SECONDS)
         for handle in self._handles:
             ray.kill(handle)
 
@@ -198,10 +207,10 @@ class _RayProcess:
                 ) from None
             raise RunError(f"{self.name} failed: {error}") from None
 
-    def wait(self, pending: Pending, seconds: float) -> bool:
+    def has_ended(self, pending: Pending) -> bool:
         import ray
 
-        return bool(ray.wait([pending], timeout=seconds, fetch_local=False)[0])
+        return bool(ray.wait([pending], timeout=0, fetch_local=False)[0])
 
     def kill(self) -> None:
         import ray

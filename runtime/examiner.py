@@ -36,7 +36,7 @@ class Examiner:
         every, is_last = self.plan.eval_every, standing.progress >= self.plan.task.steps
         is_due = is_last or standing.progress // every > self.examined // every
         if self.running and (
-            is_due or all(map(lambda actor, call: actor.wait(call, 0), self.actors, self.running[1]))
+            is_due or all(map(lambda actor, call: actor.has_ended(call), self.actors, self.running[1]))
         ):
             self._finish(*self.running)
         if is_due:

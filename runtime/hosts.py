@@ -16,8 +16,8 @@ class Process(Protocol):
 
     def result(self, pending: Pending) -> Any: ...
 
-    def wait(self, pending: Pending, seconds: float) -> bool:
-        """Whether the call has ended, well or badly, within `seconds`."""
+    def has_ended(self, pending: Pending) -> bool:
+        """Well or badly."""
 
     def kill(self) -> None: ...
 
@@ -78,7 +78,7 @@ class _LocalProcess:
     def result(self, pending: Pending) -> Any:
         return pending.result()
 
-    def wait(self, pending: Pending, seconds: float) -> bool:
+    def has_ended(self, pending: Pending) -> bool:
         pending.result()
         return True
 

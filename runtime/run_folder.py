@@ -13,7 +13,7 @@ import tomli_w
 
 from callboard.core.errors import InputError, RunError
 
-POLICY, BEST = "policy.safetensors", "best.safetensors"
+CONFIG, POLICY, BEST = "config.toml", "policy.safetensors", "best.safetensors"
 
 
 class RunFolder:
@@ -23,7 +23,7 @@ class RunFolder:
     def begin(self, config: Mapping[str, Any]) -> None:
         """Of two runs that were given the same empty folder, only one gets past here."""
         try:
-            with (self.path / "config.toml").open("xb") as file:
+            with (self.path / CONFIG).open("xb") as file:
                 tomli_w.dump(config, file)
         except FileExistsError as error:
             raise InputError(f"Another run has just begun in {self.path}. Choose another --out.") from error

@@ -2,13 +2,11 @@
 
 import contextlib
 import dataclasses
-import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from callboard.core import wire
-from callboard.core.errors import RunError
 from callboard.core.experiment import shares
 from callboard.core.interfaces import Compilation
 from callboard.replay import sizes
@@ -16,8 +14,6 @@ from callboard.runtime.buffer_process import BufferProcess
 from callboard.runtime.hosts import Host, Pending
 from callboard.runtime.planning import Plan
 from callboard.runtime.processes import ActorProcess, Collected, LearnerProcess
-
-CLOSING_SECONDS = 8  # For actors to finish their segment and close their environments, after a fault.
 
 
 @dataclass(frozen=True)
@@ -100,13 +96,12 @@ class Team:
     def close(self) -> None:
         """Close the environments. Without a learner, the calls that are queued before that fail at once."""
         self.learner.kill()
-        calls, deadline = [actor.call("close") for actor in self.actors], time.monotonic() + CLOSING_SECONDS
+        calls = [actor.call("close") for actor in self.actors]
+        if self.is_calm:
+            self._from_actors(calls)
         for actor, call in zip(self.actors, calls, strict=True):
-            if self.is_calm:
-                actor.result(call)
-            else:
-                with contextlib.suppress(RunError):  # The first fault is the one to report.
-                    actor.wait(call, max(deadline - time.monotonic(), 0))
+            with contextlib.suppress(Exception):  # The first fault is the one to report.
+                actor.has_ended(call)
 
     def _from_actors(self, calls: list[Pending]) -> list[Pending]:
         return [actor.result(call) for actor, call in zip(self.actors, calls, strict=True)]

@@ -121,6 +121,32 @@ def test_a_stored_name_imports_nothing_from_the_run_folder(mine, train, monkeypa
     assert "mine" not in sys.modules
 
 
+def test_a_stored_name_does_not_reach_into_a_run_folder_as_a_package(mine, train):
+    run = train("mine:make", out="runs/theirs")
+    (run.folder / "inside.py").write_text("raise SystemExit('it ran')")
+    run.policy.recipe["env"] = "runs.theirs.inside:make"
+    (run.folder / "policy.safetensors").write_bytes(policy_file.to_bytes(run.policy))
+    with pytest.raises(InputError, match="name it with --env"):
+        callboard.evaluate(run.folder)
+
+
+def test_the_current_folder_joins_the_import_path_only_for_a_module_that_is_in_it(mine, train, here):
+    train("gymnasium:CartPole-v1", wrappers=["TimeLimit(5)"])
+    assert str(here) not in sys.path
+
+
+def test_arguments_stay_out_of_the_policy_file_which_gets_passed_on(mine, train, here, capsys):
+    mine.write_text(MODULE + "def secret(token):\n    print('banner')\n    return make(len(token))")
+    file = train("mine:secret", env_kwargs={"token": "hunter2"}).folder / "policy.safetensors"
+    capsys.readouterr()
+    assert b"hunter2" not in file.read_bytes()
+    assert cli.main(["eval", str(file), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean_return"] == 7
+    other = train("mine:secret", env_kwargs={"token": "x"}).folder
+    with pytest.raises(InputError, match="Give them again, with --env-kwargs"):
+        callboard.evaluate(file.rename(other / "moved.safetensors"))
+
+
 class OldReset(Steady):
     def reset(self, **options):
         return np.zeros(2)

@@ -43,6 +43,7 @@ def quickly(monkeypatch, spare_workers):
         if not spare_workers[cls]:
             spare_workers[cls].append(start(host, cls, cpus=0))
             host._handles.pop()
+            host._ordered.pop()
         lent.append((cls, spare_workers[cls].pop()))
         return lent[-1][1]
 
@@ -166,11 +167,10 @@ def test_a_factory_that_cannot_travel_is_refused_with_the_remedy(train):
         train(lambda: lock and Steady(), actors=1)
 
 
-def test_an_environment_that_only_the_driver_has_registered_reaches_the_workers(train):
-    class Local(Steady):
-        pass
-
-    gymnasium.register("DriverOnly-v0", Local)
+def test_an_environment_that_only_the_driver_has_registered_reaches_the_workers(train, monkeypatch):
+    local = type("Local", (Steady,), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Local", local, raising=False)
+    gymnasium.register("DriverOnly-v0", "__main__:Local")
     assert train(lambda: gymnasium.make("DriverOnly-v0"), actors=1).summary["steps"] == 256
 
 
