@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+BENCHMARK ?= speed
 BIN := $(VENV)/bin
 SOURCE := app core actors replay learner runtime
 # A strict editable install is a tree of links, which mypy can follow. A new source file needs a new link.
@@ -12,7 +13,7 @@ demo: $(VENV)/.base
 	$(BIN)/callboard eval "$$(ls -dt runs/ppo-CartPole-v1-* | head -n 1)"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)-peers/.installed
-	$(VENV)-peers/bin/python benchmarks/speed.py $(WORKLOADS)
+	$(VENV)-peers/bin/python benchmarks/$(BENCHMARK).py $(ARGUMENTS)
 
 $(BIN)/pip $(VENV)-peers/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)

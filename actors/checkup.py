@@ -13,7 +13,7 @@ from callboard.actors.sources import Source
 from callboard.actors.survey import Trial, trial
 from callboard.core.spaces import Array
 
-SECONDS, MOST_STEPS = 1.0, 3_000
+SECONDS, MOST_STEPS, MOST_REBUILDS = 1.5, 6_000, 8
 OUT_OF_BOUNDS = "an observation passes the bounds of its space, which does not affect training"
 
 
@@ -45,11 +45,16 @@ def examine(source: Source) -> Findings:
         seconds = (time.monotonic() - start) / max(played.steps, 1)
     with trial(source, source.vector_only) as again:
         repeats = all(_replays(again, episode, restore=False) for episode in episodes)
-    rebuilds = None
-    if not source.vector_only:
-        with trial(source, native=False) as fresh:  # It has not been through the episodes before the last.
-            rebuilds = _replays(fresh, episodes[-1], restore=True)
+    # A fresh environment has not been through the episodes before. What that changes may show only at times.
+    longest = sorted(episodes[1:], key=lambda episode: -len(episode.actions)) or episodes
+    tried = longest[: max(min(MOST_REBUILDS, int(SECONDS / (start - before))), 1)]
+    rebuilds = None if source.vector_only else all(_rebuilds(source, episode) for episode in tried)
     return Findings(list(breaches), repeats, rebuilds, episodes_end, seconds, start - before)
+
+
+def _rebuilds(source: Source, episode: Played) -> bool:
+    with trial(source, native=False) as fresh:
+        return _replays(fresh, episode, restore=True)
 
 
 def _play(played: Trial, breaches: dict[str, None]) -> tuple[list[Played], bool]:

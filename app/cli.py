@@ -17,9 +17,11 @@ T = TypeVar("T")
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("callboard", "Fast, repeatable reinforcement learning on Ray.")
-    parser.add_argument(
-        "command", choices=COMMANDS, help=" ".join(f"{k}: {v.__doc__}" for k, v in COMMANDS.items())
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = "\n".join(
+        ["commands:", *(f"  {name:<8}{each.__doc__}" for name, each in COMMANDS.items())]
     )
+    parser.add_argument("command", choices=COMMANDS, help="see below")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `callboard COMMAND --help`")
     try:
         chosen = parser.parse(sys.argv[1:] if argv is None else argv)
@@ -46,6 +48,7 @@ def _train(parser: Parser, argv: Sequence[str]) -> None:
         f"callboard train {chosen['algorithm']}",
         f"{algorithm.__doc__} Flags beat --config, then comes the environment's preset, then these defaults.",
     )
+    parser.usage = "%(prog)s --env ENV [settings]"
     parser.add_argument(
         "--config", metavar="FILE", help="a TOML file of settings, such as a run's config.toml"
     )

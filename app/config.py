@@ -1,6 +1,5 @@
 """Where settings come from, beside flags and keywords: config files and presets."""
 
-import dataclasses
 import importlib.resources
 import tomllib
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from typing import Any
 
 from callboard.core import names
 from callboard.core.errors import InputError
-from callboard.core.settings import declared
+from callboard.core.settings import declared, is_settings
 
 ALGORITHMS = {
     "ppo": "callboard.learner.ppo:PPO",
@@ -33,7 +32,7 @@ def algorithm_class(algorithm: Any, groups: Iterable[Any] = ()) -> Any:
         for name in ("name", "defaults", "metrics", "policy", "buffer", "learner")
         if not hasattr(cls, name)
     ]
-    if missing or not dataclasses.is_dataclass(cls):
+    if missing or not is_settings(cls):
         lack = f"It lacks {', '.join(missing)}" if missing else "Decorate it with callboard.kit.settings"
         raise InputError(f"{names.name_of(algorithm)} is no algorithm. {lack}.")
     if clashes := [name for group in groups for name in declared(group) if name in declared(cls)]:

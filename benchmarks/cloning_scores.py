@@ -121,7 +121,7 @@ def main():
                         flush=True,
                     )
                 missed |= not medians[1] < medians[0] / 2
-    return missed
+    return bool(missed)
 
 
 if __name__ == "__main__":

@@ -81,8 +81,7 @@ def _spec(path: Path, fields: dict[str, Any], encoder: Any, shapes: dict[str, tu
             raise InputError(f"{path} was trained without an encoder of your own. Give none.")
         raise InputError(
             f"{path} was trained with the encoder {str(fields['encoder'])[:200]!r}, and a file never "
-            f"runs code. "
-            "Name it again, with --encoder or encoder=."
+            "runs code. Name it again, with --encoder or encoder=."
         )
     spaces, hidden = Spaces.from_json(fields["spaces"]), tuple(fields["hidden"])
     spec = dataclasses.replace(PolicySpec(**fields), spaces=spaces, hidden=hidden, encoder=encoder)

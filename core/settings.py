@@ -50,6 +50,11 @@ def declared(cls: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(cls)}
 
 
+def is_settings(cls: Any) -> bool:
+    """A plain dataclass would keep a flag's text as it is."""
+    return hasattr(cls.__init__, "__wrapped__") and dataclasses.is_dataclass(cls)
+
+
 def given(instance: Any) -> dict[str, Any]:
     """The values that were passed explicitly. They beat a preset even where they equal the default."""
     return dict(instance._given)

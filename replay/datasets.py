@@ -13,7 +13,7 @@ import numpy as np
 
 from callboard.core import names
 from callboard.core.errors import InputError
-from callboard.core.spaces import Array, Spaces
+from callboard.core.spaces import Array
 
 SUFFIXES = (".hdf5", ".h5", ".hdf", ".npz")
 KEYS = ("observations", "actions", "rewards", "terminals", "terminations", "timeouts", "truncations")
@@ -30,7 +30,7 @@ class Table(NamedTuple):
 class Dataset:
     name: str
     tables: Iterator[Table]
-    spaces: Spaces | None = None  # Where the dataset declares them.
+    spaces: tuple[Any, Any] | None = None  # Gymnasium's, where the dataset declares them.
     reference_scores: tuple[float, float] | None = None  # Of a random policy and of an expert.
 
 
@@ -109,7 +109,7 @@ def _minari(name: str, folder: Path) -> Dataset:
                     f"{folder / 'metadata.json'} has no {key}. Write it anew with a current Minari."
                 )
         storage = MinariStorage.read(folder)
-        spaces = Spaces.describe(storage.observation_space, storage.action_space)
+        spaces = storage.observation_space, storage.action_space
         low, high = (metadata.get(f"ref_{edge}_score") for edge in ("min", "max"))
         scores = None if low is None or high is None or low == high else (float(low), float(high))
 

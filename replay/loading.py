@@ -30,7 +30,7 @@ def load(dataset: Dataset, spaces: Spaces | None, memory: int) -> Loaded:
     first = next(dataset.tables, None)
     if first is None:
         raise InputError(f"The dataset {dataset.name} has no episodes.")
-    known = spaces or dataset.spaces
+    known = spaces or (Spaces.describe(*dataset.spaces) if dataset.spaces else None)
     with reading(first.where):
         spaces = known or _widest_spaces(first)
     leaves = [*map(stored, spaces.features), spaces.action]
@@ -44,8 +44,7 @@ def load(dataset: Dataset, spaces: Spaces | None, memory: int) -> Loaded:
             if (rows := rows + reader.rows) * row_bytes > memory:
                 raise InputError(
                     f"{dataset.name} needs at least {rows * row_bytes / 2**30:,.1f} GiB, and this "
-                    f"machine has "
-                    f"{memory / 2**30:,.1f} GiB free. Use a part of it."
+                    f"machine has {memory / 2**30:,.1f} GiB free. Use a part of it."
                 )
             for piece in reader.pieces(max(BLOCK_BYTES // row_bytes, 1)):
                 pieces.append(piece)

@@ -8,6 +8,7 @@ from callboard.core.errors import InputError
 from callboard.core.experiment import Task
 from callboard.core.spaces import Spaces
 from callboard.core.specs import BufferSpec, DemonstrationSpec, ReplaySpec, RolloutSpec
+from callboard.replay.loading import stored
 
 MAX_ROUND_BYTES = 2 * 2**30  # A round travels as one frame, and msgpack ends at 4 GiB.
 REPLY_BYTES = 16 * 2**20
@@ -28,7 +29,10 @@ def round_length(spec: BufferSpec, task: Task) -> int:
 
 
 def shard_bytes(spec: BufferSpec, task: Task) -> int:
-    """The memory of the largest shard when it is full. A dataset's was checked as it was loaded."""
+    """The memory of the largest shard when it is full. A rollout buffer holds too little to count."""
+    if isinstance(spec, DemonstrationSpec):
+        row = sum(stored(leaf).bytes for leaf in task.spaces.features) + task.spaces.blank_actions(1).nbytes
+        return task.demonstrations * row
     if not isinstance(spec, ReplaySpec):
         return 0
     leaves = zip(task.spaces.observation, task.stack_axes, strict=True)

@@ -201,10 +201,8 @@ class _RayProcess:
                     f"{missing[0]} on a worker. Install it on every node, or keep it in the current folder."
                 ) from None
             if isinstance(error, ray.exceptions.RayTaskError):
-                raise RunError(
-                    f"{self.name} "
-                    f"failed:\n{error.traceback_str[error.traceback_str.find('  File') :].rstrip()}"
-                ) from None
+                trace = error.traceback_str[error.traceback_str.find("  File") :].rstrip()
+                raise RunError(f"{self.name} failed:\n{trace}") from None
             raise RunError(f"{self.name} failed: {error}") from None
 
     def has_ended(self, pending: Pending) -> bool:

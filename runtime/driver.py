@@ -71,7 +71,7 @@ def train(
         seats = stack.enter_context(
             seating.seats(where, _needs(plan, placement), announce, fill_the_compile_cache)
         )
-        team = Team(seats.host, plan, 0 if task.demonstrations else seats.actors, seats.device)
+        team = Team(seats, plan)
         examiners = seats.actors if task.demonstrations else int(bool(plan.eval_every))
         examiner = Examiner(seats.host, plan, examiners, lambda weights: save(run_folder.BEST, weights))
         stack.callback(team.close)
@@ -133,6 +133,7 @@ def _needs(plan: Plan, placement: Placement) -> seating.Needs:
         device=placement.device,
         shards=spec.shards,
         shard_bytes=sizes.shard_bytes(spec, task),
+        is_held_here=bool(task.demonstrations),
     )
 
 

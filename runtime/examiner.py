@@ -7,7 +7,7 @@ from typing import Any
 from callboard.actors import evaluation
 from callboard.core import wire
 from callboard.core.experiment import shares
-from callboard.runtime.hosts import Host, Pending
+from callboard.runtime.hosts import Host, Pending, results
 from callboard.runtime.planning import Plan
 from callboard.runtime.processes import PlayingActor
 from callboard.runtime.team import Standing
@@ -35,13 +35,12 @@ class Examiner:
             return
         every, is_last = self.plan.eval_every, standing.progress >= self.plan.task.steps
         is_due = is_last or standing.progress // every > self.examined // every
-        if self.running and (
-            is_due or all(map(lambda actor, call: actor.has_ended(call), self.actors, self.running[1]))
-        ):
+        calls = zip(self.actors, self.running[1] if self.running else [], strict=False)
+        if self.running and (is_due or all(actor.has_ended(call) for actor, call in calls)):
             self._finish(*self.running)
         if is_due:
             self.examined = standing.progress
-            lanes = [actor.result(call) for actor, call in zip(self.actors, self.starting, strict=True)][0]  # noqa: RUF015
+            lanes = results(self.actors, self.starting)[0]
             portions = zip(self.actors, shares(lanes, len(self.actors)), strict=True)
             self.running = (
                 standing,
@@ -62,9 +61,7 @@ class Examiner:
 
     def _finish(self, standing: Standing, calls: list[Pending]) -> None:
         self.running = None
-        score = evaluation.score(
-            [each for actor, call in zip(self.actors, calls, strict=True) for each in actor.result(call)]
-        )
+        score = evaluation.score([each for some in results(self.actors, calls) for each in some])
         self.last = {"steps": standing.steps, "updates": standing.updates, **dataclasses.asdict(score)}
         if self.plan.reference_scores:
             low, high = self.plan.reference_scores

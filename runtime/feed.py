@@ -8,7 +8,7 @@ import numpy as np
 
 from callboard.core import wire
 from callboard.core.messages import Priorities, Transitions
-from callboard.runtime.hosts import Pending, Process
+from callboard.runtime.hosts import Pending, Process, results
 
 PRIORITY_LAG = 2  # Round k is sampled while round k − 1 trains, so it can't wait for that one's priorities.
 
@@ -22,7 +22,7 @@ class Feed:
     def batches(self, round: int) -> Iterator[Any]:
         is_last = False
         while not is_last:
-            replies = [shard.result(each) for shard, each in zip(self.shards, self.pending, strict=True)]
+            replies = results(self.shards, self.pending)
             is_last = replies[0][1]
             self.pending = self._open(round + 1) if is_last else [shard.call("take") for shard in self.shards]
             parts: list[Any] = [wire.decode(frame, self.kind) for frame, _ in replies]

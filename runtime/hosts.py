@@ -1,6 +1,6 @@
 """Where a run's processes live. `LocalHost` stands in for Ray, so that one loop drives both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +20,11 @@ class Process(Protocol):
         """Well or badly."""
 
     def kill(self) -> None: ...
+
+
+def results(processes: Sequence[Process], calls: Sequence[Pending]) -> list[Any]:
+    """Of one call to each process."""
+    return [process.result(call) for process, call in zip(processes, calls, strict=True)]
 
 
 class Host(Protocol):

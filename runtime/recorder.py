@@ -24,7 +24,7 @@ from callboard.core.spaces import Array
 from callboard.core.spaces import Path as LeafPath
 from callboard.replay.datasets import minari_root
 from callboard.runtime import seating
-from callboard.runtime.hosts import Pending, Process
+from callboard.runtime.hosts import Pending, Process, results
 from callboard.runtime.placement import Cluster
 from callboard.runtime.processes import PlayingActor
 from callboard.runtime.signals import orderly_ending
@@ -67,7 +67,7 @@ def record(policy: Policy, source: Source, plan: Evaluation, out: Path, where: C
     with (
         orderly_ending() as ending,
         _appearing(out) as folder,
-        seating.seats(where, needs, lambda: None, str) as seats,
+        seating.seats(where, needs) as seats,
     ):
         actors = [seats.host.start(PlayingActor, cpus=1) for _ in range(seats.actors)]
         # JPEG, which is Minari's default for images, is lossy.
@@ -87,8 +87,7 @@ def record(policy: Policy, source: Source, plan: Evaluation, out: Path, where: C
 def _played(actors: list[Process], player: evaluation.Player, policy: Policy) -> Iterator[Recording]:
     """The episodes in order, with two calls queued for each actor."""
     starting = [actor.call("start", player.source, policy.spec, False, player.plan) for actor in actors]
-    for actor, call in zip(actors, starting, strict=True):
-        lanes = actor.result(call)
+    lanes = results(actors, starting)[0]
     has_images = any(leaf.kind == "image" for leaf in policy.spec.spaces.features)
     size = min(IMAGE_EPISODES if has_images else evaluation.WIDTH, -(-len(lanes) // len(actors)))
     weights = wire.encode(Weights(0, policy.arrays))

@@ -20,6 +20,7 @@ class Needs:
     device: str = "cpu"
     shards: int = 0
     shard_bytes: int = 0
+    is_held_here: bool = False  # Whether the buffer's content only has to move from the driver.
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,10 @@ class Seats:
 
 @contextlib.contextmanager
 def seats(
-    where: Cluster, needs: Needs, accepted: Callable[[], None], meanwhile: Callable[[str], object]
+    where: Cluster,
+    needs: Needs,
+    accepted: Callable[[], None] = lambda: None,
+    meanwhile: Callable[[str], None] = lambda device: None,
 ) -> Iterator[Seats]:
     """This process, the cluster that the user named or is connected to, or else a private cluster.
 
@@ -79,12 +83,13 @@ def _actors(where: Cluster, needs: Needs, cpus: int) -> int:
 
 def _device_that_fits(needs: Needs, host: Host) -> str:
     free = host.memory()
-    if needs.shard_bytes and sum(node // needs.shard_bytes for node in free) < needs.shards:
+    is_new = needs.shard_bytes and not (needs.is_held_here and isinstance(host, LocalHost))
+    if is_new and sum(node // needs.shard_bytes for node in free) < needs.shards:
+        what = "The dataset" if needs.is_held_here else "Replay"
+        remedy = "Use a part of it" if needs.is_held_here else "Lower --capacity, or spread it with --shards"
         raise InputError(
-            f"Replay would need {needs.shard_bytes * needs.shards / 2**30:,.1f} GiB, and the machine "
-            f"with most "
-            f"memory has {max(free) / 2**30:,.1f} GiB free. Lower --capacity, or spread it over "
-            "more machines with --shards."
+            f"{what} would need {needs.shard_bytes * needs.shards / 2**30:,.1f} GiB, and the machine "
+            f"with most memory has {max(free) / 2**30:,.1f} GiB free. {remedy}."
         )
     if needs.device == "cuda" and not host.has_gpu():
         raise InputError(

@@ -66,8 +66,7 @@ def pack(needed: object, registered: Sequence[EnvSpec], include: Sequence[str], 
     if (size := sum(path.stat().st_size for path in files.values())) > MAX_BYTES:
         raise InputError(
             f"Your code and --include hold {size / 2**20:,.0f} MiB, and the limit is "
-            f"{MAX_BYTES // 2**20} MiB. "
-            "Put large files on the nodes instead."
+            f"{MAX_BYTES // 2**20} MiB. Put large files on the nodes instead."
         )
     return Luggage([], {name: path.read_bytes() for name, path in files.items()}, registrations)
 

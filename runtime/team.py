@@ -11,9 +11,10 @@ from callboard.core.experiment import shares
 from callboard.core.interfaces import Compilation
 from callboard.replay import sizes
 from callboard.runtime.buffer_process import BufferProcess
-from callboard.runtime.hosts import Host, Pending
+from callboard.runtime.hosts import Pending, results
 from callboard.runtime.planning import Plan
 from callboard.runtime.processes import ActorProcess, Collected, LearnerProcess
+from callboard.runtime.seating import Seats
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,16 @@ class Standing:
 
 
 class Team:
-    def __init__(self, host: Host, plan: Plan, actors: int, device: str) -> None:
-        """With a dataset there are no actors."""
-        self.plan, self.task, self.spec, self.device = (
-            plan,
-            plan.task,
-            plan.algorithm.buffer(plan.task),
-            device,
-        )
+    def __init__(self, seats: Seats, plan: Plan) -> None:
+        """With a dataset, the actors' seats go to evaluation. The learner reserves a CPU if one is left."""
+        self.plan, self.task, self.spec = plan, plan.task, plan.algorithm.buffer(plan.task)
+        host, self.device = seats.host, seats.device
         self.learner = host.start(
-            LearnerProcess, cpus=int(host.cpus() > actors and bool(actors)), gpus=int(device == "cuda")
+            LearnerProcess, cpus=int(host.cpus() > seats.actors), gpus=int(self.device == "cuda")
         )
-        self.actors = [host.start(ActorProcess, cpus=1) for _ in range(actors)]
+        self.actors = [
+            host.start(ActorProcess, cpus=1) for _ in range(0 if self.task.demonstrations else seats.actors)
+        ]
         memory = sizes.shard_bytes(self.spec, self.task)
         self.shards = [
             host.start(BufferProcess, cpus=0, memory=memory, threads=BufferProcess.THREADS)
@@ -56,12 +55,11 @@ class Team:
             actor.call("start", shards, algorithm, self.plan.source, task, lanes)
             for actor, lanes in zip(self.actors, shares(task.lanes(), len(self.actors)), strict=True)
         ]
-        for shard, call in zip(shards, starting, strict=True):
-            shard.result(call)
+        results(shards, starting)
         learning = self.learner.call("start", shards, algorithm, task, self.device)
         while self.plan.blocks:
             shards[0].result(shards[0].call("add", [wire.encode(self.plan.blocks.pop())]))
-        machines = self._from_actors(acting)
+        machines = results(self.actors, acting)
         self.actors_alike = all(machine == machines[0] for machine in machines)
         self.compilation: Compilation = self.learner.result(learning)
 
@@ -84,7 +82,9 @@ class Team:
                 queued.append((acting, versions[-1]))
                 round += 1
             acting, learning = queued.popleft()
-            collected = self._from_actors(acting)  # First, since the learner would wait for a failed actor.
+            collected = results(
+                self.actors, acting
+            )  # First, since the learner would wait for a failed actor.
             frame, done = self.learner.result(learning)
             if collected:
                 length = sum(each.steps for each in collected)  # It is also the guess at the next round's.
@@ -98,10 +98,7 @@ class Team:
         self.learner.kill()
         calls = [actor.call("close") for actor in self.actors]
         if self.is_calm:
-            self._from_actors(calls)
+            results(self.actors, calls)
         for actor, call in zip(self.actors, calls, strict=True):
             with contextlib.suppress(Exception):  # The first fault is the one to report.
                 actor.has_ended(call)
-
-    def _from_actors(self, calls: list[Pending]) -> list[Pending]:
-        return [actor.result(call) for actor, call in zip(self.actors, calls, strict=True)]

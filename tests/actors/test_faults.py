@@ -98,6 +98,7 @@ class Unseeded(Steady):
             {"action_mask": "info", "repeats": True, "rebuilds": True, "breaches": [], "episodes_end": True},
         ),
         ("Pendulum-v1", {"algorithms": ["ppo", "reinforce", "gan-bc"], "rebuilds": True, "breaches": []}),
+        ("BipedalWalker-v3", {"repeats": True, "rebuilds": False}),
         (Counting, {"repeats": True, "rebuilds": False}),
         (Unseeded, {"repeats": False, "rebuilds": False, "episodes_end": False}),
     ],

@@ -1,5 +1,6 @@
 """What a user can plug in from Python: encoders, callbacks, info values and evaluation."""
 
+import dataclasses
 import json
 
 import gymnasium
@@ -49,6 +50,12 @@ def test_an_encoder_that_cannot_be_compiled_trains_and_the_run_says_so(train, ca
     run = train(encoder=Branching, compile=True)
     assert run.summary["updates"] and not run.summary["compiled"]
     assert "Training uncompiled, because" in capsys.readouterr().err
+
+
+def test_a_plain_dataclass_is_no_algorithm(train):
+    plain = dataclasses.make_dataclass("Plain", [("more", float, 1.0)], bases=(callboard.PPO,), frozen=True)
+    with pytest.raises(InputError, match=r"Decorate it with callboard\.kit\.settings"):
+        train(algorithm=plain)
 
 
 def test_an_encoder_gets_each_leaf_in_its_own_shape_and_images_in_the_unit_range(train):
