@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from callboard.actors.lanes import generator_state
+from callboard.actors.snapshots import Snapshot, Snapshots
 from callboard.actors.sources import Source
 from callboard.actors.survey import Trial, trial
 from callboard.core.spaces import Array
@@ -21,7 +21,7 @@ OUT_OF_BOUNDS = "an observation passes the bounds of its space, which does not a
 class Played:
     """One episode, or its start, with all that it takes to play it again."""
 
-    generator: Any  # The state of `np_random` before its reset. None is the seeded first one.
+    snapshot: Snapshot | None  # From before its reset. None is the seeded first one.
     actions: list[Any] = field(default_factory=list)
     seen: list[bytes] = field(default_factory=list)
 
@@ -73,16 +73,16 @@ def _play(played: Trial, breaches: dict[str, None]) -> tuple[list[Played], bool]
         if spent >= 1 and len(episodes) > 1:
             break
         if is_over or (len(episodes) == 1 and spent > 0.5):
-            state = {} if played.native else generator_state(played.env)
+            state = {} if played.native else Snapshots(played.env).take()
             played.reset()
             episodes.append(Played(state, seen=[_bits(played)]))
     return episodes, has_ended
 
 
 def _replays(played: Trial, episode: Played, *, restore: bool) -> bool:
-    if episode.generator is not None:
-        if restore and episode.generator:
-            played.env.unwrapped.np_random.bit_generator.state = episode.generator
+    if episode.snapshot is not None:
+        if restore:
+            Snapshots(played.env).give(episode.snapshot)
         played.reset()
     for action, expected in zip([None, *episode.actions], episode.seen, strict=True):
         if action is not None:

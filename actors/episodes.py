@@ -29,7 +29,7 @@ class Episodes:
         episodes = []
         for t, row in np.argwhere(segment.terminated | segment.truncated).tolist():
             total, length = returns[t, row] - spent_return[row], lengths[t, row] - spent_length[row]
-            episodes.append(Episode(segment.first_env + row, float(total), int(length)))
+            episodes.append(Episode(segment.envs[row], float(total), int(length)))
             spent_return[row], spent_length[row] = returns[t, row], lengths[t, row]
         self.returns, self.lengths = returns[-1] - spent_return, lengths[-1] - spent_length
         return episodes

@@ -110,6 +110,8 @@ class Player:
                 one_thread(),
                 contextlib.closing(Tile(self.source, self.task, hosted, evaluation=True, **options)) as tile,
             ):
+                for column in tile.ranges:
+                    tile.open(column)
                 yield tile
 
 

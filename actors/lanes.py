@@ -2,14 +2,16 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode
 
 from callboard.actors import masks
 from callboard.actors.faults import Breach
+from callboard.actors.snapshots import Snapshot, Snapshots
 from callboard.actors.sources import Env, Source
 from callboard.core.messages import Segment
 from callboard.core.spaces import Array, Spaces
@@ -82,13 +84,25 @@ class Observer:
         return infos
 
 
-class Lanes(Protocol):
-    """Neighbouring lanes, stepped together."""
+@dataclass
+class Lane:
+    """An environment, or a native vector of them, with what stays its own whichever tile steps it."""
 
-    row: int  # The lane that is being stepped.
+    env: Any
+    seed: int
+    noise: np.random.Generator
+    snapshots: Snapshots
+    before_reset: Snapshot | None = None  # None in its first episode.
 
-    def open(self, source: Source, first_seed: int, closing: contextlib.ExitStack) -> None:
-        """Build and reset the environments, and leave it to `closing` to close them."""
+
+class Stepper(Protocol):
+    """Steps some lanes together. An environment's row is its place among theirs."""
+
+    row: int  # The environment that is being stepped.
+    resetting: Array  # [N], whose next step is an autoreset.
+
+    def open(self, row: int, source: Source, seed: int, noise: np.random.Generator) -> Lane:
+        """Build and reset the lane that begins at `row`."""
 
     def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
         """Take `actions`, fill row `t` of the rewards and flags, and show the observer what came of them.
@@ -99,81 +113,81 @@ class Lanes(Protocol):
     def restart(self) -> None:
         """Begin new episodes, after the last ones were played to their end."""
 
-    def states(self) -> list[Any]:
-        """`LaneState.environment` of each lane."""
+
+@contextlib.contextmanager
+def _closed_on_failure(env: Any) -> Iterator[Any]:
+    try:
+        yield env
+    except BaseException:
+        env.close()
+        raise
 
 
 class SeparateLanes:
     """One environment in each lane. An episode's end and the next one's reset share a step."""
 
-    def __init__(self, count: int, observer: Observer) -> None:
-        self.observer, self.row = observer, 0
-        self.envs: list[Env] = []
-        self.before_reset: list[Any] = [None] * count
+    def __init__(self, lanes: dict[int, Lane], observer: Observer) -> None:
+        """`lanes` are by row."""
+        self.lanes, self.observer, self.row = lanes, observer, 0
+        self.resetting = np.zeros(len(observer.current[0]), bool)
 
-    def open(self, source: Source, first_seed: int, closing: contextlib.ExitStack) -> None:
-        for row in range(len(self.before_reset)):
-            self.row = row
-            self.envs.append(closing.enter_context(contextlib.closing(source.make())))
-            self._show(row, *self.envs[row].reset(seed=first_seed + row))
+    def open(self, row: int, source: Source, seed: int, noise: np.random.Generator) -> Lane:
+        self.row = row
+        with _closed_on_failure(source.make()) as env:
+            self.show(row, env, *env.reset(seed=seed))
+            return Lane(env, seed, noise, Snapshots(env))
 
     def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
         rewards, each, observer = segment.rewards[t], one_by_one(actions), self.observer
         for row in range(len(each)) if playing is None else playing.nonzero()[0].tolist():
-            self.row = row
-            observation, rewards[row], terminated, truncated, info = self.envs[row].step(each[row])
+            self.row, env = row, self.lanes[row].env
+            observation, rewards[row], terminated, truncated, info = env.step(each[row])
             if observer.info_keys:
                 observer.see_info(info, bool(terminated or truncated))
             if terminated:
                 segment.terminated[t, row] = True
             else:
-                self._show(row, observation, info)
+                self.show(row, env, observation, info)
                 if not truncated:
                     continue
                 observer.truncate(segment, t, row)
             if playing is None:
-                self._reset(row)
+                self.reset(row)
             else:
                 playing[row] = False
                 observer.see(row, observation)  # A terminal state need not have a mask.
 
     def restart(self) -> None:
-        for row in range(len(self.envs)):
+        for row in sorted(self.lanes):
             self.row = row
-            self._reset(row)
+            self.reset(row)
 
-    def states(self) -> list[Any]:
-        return list(self.before_reset)
+    def reset(self, row: int) -> None:
+        lane = self.lanes[row]
+        if not lane.snapshots.is_whole:
+            lane.before_reset = lane.snapshots.take()
+        self.show(row, lane.env, *lane.env.reset())
 
-    def _reset(self, row: int) -> None:
-        self.before_reset[row] = generator_state(self.envs[row])
-        self._show(row, *self.envs[row].reset())
-
-    def _show(self, row: int, observation: Any, info: dict[str, Any]) -> None:
+    def show(self, row: int, env: Env, observation: Any, info: dict[str, Any]) -> None:
         self.observer.see(row, observation)
         if self.observer.spaces.mask:
-            self.observer.see_mask(row, self.envs[row], observation, info)
-
-
-def generator_state(env: Env) -> Any:
-    """Older environments put NumPy's legacy generator there, which has no public bit generator."""
-    generator: Any = env.unwrapped.np_random
-    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else {}
+            self.observer.see_mask(row, env, observation, info)
 
 
 class NativeLane:
     """One lane that is a native vector of environments."""
 
-    def __init__(self, count: int, observer: Observer) -> None:
-        self.observer, self.row, self.resetting = observer, 0, np.zeros(count, bool)
+    def __init__(self, lanes: dict[int, Lane], observer: Observer) -> None:
+        self.observer, self.row, self.resetting = observer, 0, np.zeros(len(observer.current[0]), bool)
 
-    def open(self, source: Source, first_seed: int, closing: contextlib.ExitStack) -> None:
+    def open(self, row: int, source: Source, seed: int, noise: np.random.Generator) -> Lane:
         assert source.make_vector
-        env = self.env = closing.enter_context(contextlib.closing(source.make_vector(len(self.resetting))))
-        # Atari writes its mode into metadata that all vector environments share, so an attribute comes first.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self.mode = AutoresetMode(getattr(env, "autoreset_mode", declared))
-        self.observer.see_all(env.reset(seed=first_seed)[0])
+        with _closed_on_failure(source.make_vector(len(self.resetting))) as env:
+            # Atari writes its mode into metadata that all vector environments share, so an attribute wins.
+            declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+            self.env, self.mode = env, AutoresetMode(getattr(env, "autoreset_mode", declared))
+            self.observer.see_all(env.reset(seed=seed)[0])
+            return Lane(env, seed, noise, Snapshots(env))
 
     def step(self, actions: Array, segment: Segment, t: int, playing: Array | None) -> None:
         observations, segment.rewards[t], terminated, truncated, info = self.env.step(actions)
@@ -200,13 +214,6 @@ class NativeLane:
 
     def restart(self) -> None:
         self.observer.see_all(self.env.reset()[0])
-
-    def states(self) -> list[Any]:
-        env = self.env
-        if not isinstance(env, CartPoleVectorEnv):  # Others may keep state where Python can't see it.
-            return [None]
-        arrays = {name: value.copy() for name, value in vars(env).items() if isinstance(value, np.ndarray)}
-        return [{"arrays": arrays, "generator": env.np_random.bit_generator.state}]
 
     def _see_infos(self, info: dict[str, Any], valid: Array, ended: Array) -> None:
         """A vector's info holds a column for each key, and under `_key` the rows that have a value."""

@@ -1,22 +1,21 @@
 """Act for the lanes that one actor hosts in one tile, and cut their segments."""
 
 import contextlib
-import dataclasses
-import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
 from callboard.actors import faults
 from callboard.actors.episodes import Episode, Episodes, in_sequence
-from callboard.actors.lanes import Lanes, NativeLane, Observer, SeparateLanes
+from callboard.actors.lanes import Lane, NativeLane, Observer, SeparateLanes, Stepper
 from callboard.actors.sources import Source
 from callboard.core import seeds
 from callboard.core.distributions import Generated
-from callboard.core.errors import RunError
+from callboard.core.errors import LaneFault, RunError
 from callboard.core.experiment import Task
-from callboard.core.messages import LaneState, Segment
+from callboard.core.messages import Segment
 from callboard.core.networks import PolicyNetwork
 from callboard.core.spaces import ActionMap, Array, Leaf
 
@@ -40,36 +39,51 @@ class Tile:
         greedy: bool = False,
         to_environment: ActionMap | None = None,
     ) -> None:
-        self.source, self.task, self.lanes, self.greedy = source, task, lanes, greedy
-        self.envs = range(lanes[0].start, lanes[-1].stop)
-        self.rows = self._rows(self.envs, self.envs.start - self.envs.start % task.tile)
-        stream = seeds.Stream.EVALUATION_ACTIONS if evaluation else seeds.Stream.ACTIONS
-        self.generators = [seeds.generator(task.seed, stream, lane.start) for lane in lanes]
+        """Its `lanes` have yet to be opened, rebuilt or taken over. Environment `envs[i]` has column i."""
+        self.source, self.task, self.evaluation, self.greedy = source, task, evaluation, greedy
+        self.envs = [env for lane in lanes for env in lane]
+        self.ranges = {self.envs.index(lane.start): lane for lane in lanes}  # By their first columns.
+        self.lanes: dict[int, Lane] = {}  # Likewise, and only while they are here.
         self.to_environment = to_environment or ActionMap(task.spaces.action)
         self.episodes = Episodes(len(self.envs))
+        self.follows = np.full(len(self.envs), not task.max_lag)
         self.steps = np.zeros(len(self.envs), np.int64)  # Of each environment before the current stride.
         self.valid, self.t = np.zeros((0, len(self.envs)), bool), 0  # That stride's, for messages.
-        padded = task.spaces.blank_observations(task.tile)
         self.must_check_each_step = any(leaf.kind in ("choice", "mask") for leaf in task.spaces.observation)
+
+        padded, rows = task.spaces.blank_observations(task.tile), np.array(self.envs) % task.tile
+        has_gaps = rows[-1] - rows[0] >= len(rows)
+        self.rows: Any = rows if has_gaps else slice(rows[0], rows[-1] + 1)  # A slice gives views.
         self.network_input = [torch.from_numpy(array) for array in padded]
         self.observer = Observer(task.spaces, [array[self.rows] for array in padded], source.info_keys)
-        self.stepper: Lanes = (NativeLane if task.native else SeparateLanes)(len(self.envs), self.observer)
-        seed = seeds.environment_seed(task.seed, self.envs.start, evaluation=evaluation)
+        self.copies = list(zip(padded, self.observer.current, strict=True)) if has_gaps else []
+        self.stepper: Stepper = (NativeLane if task.native else SeparateLanes)(self.lanes, self.observer)
+
+    def open(self, column: int, seed: int | None = None) -> Lane:
+        """Begin the lane at `column` as at the run's start, or else with `seed` for its environment."""
+        first = self.envs[column]
+        stream = seeds.Stream.EVALUATION_ACTIONS if self.evaluation else seeds.Stream.ACTIONS
+        if seed is None:
+            seed = seeds.environment_seed(self.task.seed, first, evaluation=self.evaluation)
+        with self.watched():
+            noise = seeds.generator(self.task.seed, stream, first)
+            self.lanes[column] = self.stepper.open(column, self.source, seed, noise)
+        return self.lanes[column]
+
+    def close(self) -> None:
         with contextlib.ExitStack() as closing:
-            with self._watched():
-                self.stepper.open(source, seed, closing)
-            self.close = closing.pop_all().close
+            while self.lanes:
+                closing.callback(self.lanes.popitem()[1].env.close)
 
-    def collect(
-        self, network: PolicyNetwork, steps: int, round: int, version: int
-    ) -> tuple[Segment, list[Episode]]:
+    def columns(self, column: int) -> slice:
+        """Of the lane that begins at `column`."""
+        return slice(column, column + len(self.ranges[column]))
+
+    def collect(self, network: PolicyNetwork, steps: int) -> tuple[Segment, list[Episode]]:
         """The next `steps` steps of every lane, and the episodes that ended in them."""
-        segment, episodes = self._stride(network, steps)
-        return dataclasses.replace(segment, round=round, version=version, lanes=self._lane_states()), episodes
+        return self._stride(network, steps)
 
-    def collect_episodes(
-        self, network: PolicyNetwork, longest: int, round: int, version: int
-    ) -> tuple[Segment, list[Episode]]:
+    def collect_episodes(self, network: PolicyNetwork, longest: int) -> tuple[Segment, list[Episode]]:
         """One whole episode of every environment, padded to the longest."""
         parts, ended = zip(*self.play(network, longest), strict=True)
         episodes = [episode for some in ended for episode in some]
@@ -79,11 +93,9 @@ class Tile:
                 f"{self.envs[self.episodes.lengths.argmax()]}, "
                 f"has not ended after {longest:,} steps. Raise --max-episode-steps, or give it a time limit."
             )
-        with self._watched():
+        with self.watched():
             self.stepper.restart()
-        return dataclasses.replace(
-            in_sequence(parts), round=round, version=version, lanes=self._lane_states()
-        ), episodes
+        return in_sequence(parts), episodes
 
     def play(self, network: PolicyNetwork, longest: int) -> Iterator[tuple[Segment, list[Episode]]]:
         """Each environment's episode to its end, or for `longest` steps, in strides that grow."""
@@ -101,7 +113,7 @@ class Tile:
         observed = list(zip(segment.observations, self.observer.current, strict=True))
         outputs, actions = [], []
         self.valid = segment.valid
-        with self._earliest_fault_first(segment), self._watched():
+        with self._earliest_fault_first(segment), self.watched():
             for t, noise in enumerate(
                 [None] * steps if self.greedy else self._noise(network, steps, playing)
             ):
@@ -112,6 +124,8 @@ class Tile:
                     segment.valid[t] = playing
                 if self.must_check_each_step:
                     self._refuse_unusable_now(segment.valid[t])
+                for padded, current in self.copies:
+                    padded[self.rows] = current
                 action, output = network.act(self.network_input, noise)
                 self.stepper.step(self.to_environment(action.numpy()[self.rows]), segment, t, playing)
                 outputs.append(output)
@@ -131,23 +145,21 @@ class Tile:
     def _noise(self, network: PolicyNetwork, steps: int, playing: Array | None) -> torch.Tensor:
         """A lane that has finished draws nothing, so its stream does not depend on its neighbours."""
         noise = np.zeros((steps, self.task.tile, *network.distribution.noise_shape), np.float32)
-        hosted, ranks = noise[:, self.rows], np.array(self.envs) / max(self.task.envs - 1, 1)
-        for lane, generator in zip(self.lanes, self.generators, strict=True):
-            rows = self._rows(lane)
-            if playing is None or playing[rows].any():
-                hosted[:, rows] = network.distribution.noise(generator, steps, ranks[rows])
+        ranks = np.array(self.envs) % self.task.envs / max(self.task.envs - 1, 1)
+        for column, lane in self.lanes.items():
+            columns, row = self.columns(column), self.envs[column] % self.task.tile
+            if playing is None or playing[columns].any():
+                drawn = network.distribution.noise(lane.noise, steps, ranks[columns])
+                noise[:, row : row + drawn.shape[1]] = drawn
         return torch.from_numpy(noise)
-
-    def _rows(self, envs: range, origin: int | None = None) -> slice:
-        origin = self.envs.start if origin is None else origin
-        return slice(envs.start - origin, envs.stop - origin)
 
     def _blank_segment(self, steps: int) -> Segment:
         shape = steps, len(self.envs)
+        follows, self.follows = self.follows, np.full(len(self.envs), not self.task.max_lag)
         return Segment(
-            round=0,
             version=0,
-            first_env=self.envs.start,
+            envs=self.envs,
+            follows=follows,
             observations=self.task.spaces.blank_observations(steps + 1, len(self.envs)),
             actions=self.task.spaces.blank_actions(*shape),
             log_probs=np.zeros(shape, np.float32),
@@ -156,27 +168,7 @@ class Tile:
             truncated=np.zeros(shape, bool),
             valid=np.ones(shape, bool),
             final_observations=[],
-            lanes=[],
         )
-
-    def _lane_states(self) -> list[LaneState]:
-        lengths, returns = self.episodes.lengths.tolist(), self.episodes.returns.tolist()
-        states = []
-        for lane, generator, environment in zip(
-            self.lanes, self.generators, self.stepper.states(), strict=True
-        ):
-            rows = self._rows(lane)
-            states.append(
-                LaneState(
-                    first_env=lane.start,
-                    noise=generator.bit_generator.state,
-                    environment=environment,
-                    episode_lengths=lengths[rows],
-                    episode_returns=returns[rows],
-                    checksum=zlib.crc32(b"".join(array[rows].tobytes() for array in self.observer.current)),
-                )
-            )
-        return states
 
     def _refuse_unusable_now(self, valid: Array) -> None:
         """What must not wait for the stride's end: it would break the network, or give a forbidden action."""
@@ -208,20 +200,28 @@ class Tile:
             self._refuse_unusable(segment)
             raise
 
-    def _fault(self, fault: str, t: int, row: int) -> RunError:
-        return RunError(f"{self.source.name} gave {fault}, {self._where(t, row)}.")
+    def _fault(self, fault: str, t: int, row: int) -> LaneFault:
+        return LaneFault(f"{self.source.name} gave {fault}, {self._where(t, row)}.", self._lane_of(row))
 
     def _where(self, t: int, row: int) -> str:
         return f"in environment {self.envs[row]} at its step {self.steps[row] + self.valid[:t, row].sum()}"
 
-    def _watched(self) -> contextlib.AbstractContextManager[None]:
-        def where() -> str:
-            return (
-                self._where(self.t, self.stepper.row)
-                + " (or another of its native vector)" * self.task.native
-            )
+    def _lane_of(self, row: int) -> int:
+        return self.envs[0 if self.task.native else row]
 
-        return faults.named(self.source.name, self.source.step_timeout, where)
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        def where() -> str:
+            vector = " (or another of its native vector)" * self.task.native
+            return self._where(self.t, self.stepper.row) + vector
+
+        try:
+            with faults.named(self.source.name, self.source.step_timeout, where):
+                yield
+        except LaneFault:
+            raise
+        except RunError as error:
+            raise LaneFault(str(error), self._lane_of(self.stepper.row)) from None
 
 
 def _unusable(leaf: Leaf) -> str:

@@ -1,6 +1,6 @@
 """Which of the names that a file holds Callboard will import and call without being told to.
 
-A module of the user's own in the current folder may give a factory, wrapper or encoder that it defines.
+A module of the user's own in the current folder may give a factory, wrapper, encoder or algorithm.
 An installed package that builds on Gymnasium may give a registered environment or a wrapper class.
 """
 
@@ -29,7 +29,7 @@ def refuse_foreign_code(stored: Mapping[str, Any], beside: Path | None = None) -
             "The environment's arguments are in the run's config.toml alone. Give them again, with "
             "--env-kwargs."
         )
-    for key in filter(stored.__contains__, ("env", "wrappers", "encoder")):
+    for key in filter(stored.__contains__, ("env", "wrappers", "encoder", "algorithm")):
         for name in stored[key] if key == "wrappers" and isinstance(stored[key], list) else [stored[key]]:
             if not (isinstance(name, str) and _is_trusted(key, name, beside)):
                 raise InputError(
@@ -51,7 +51,7 @@ def _is_trusted(key: str, name: str, beside: Path | None) -> bool:
     if not places or any(beside and _came_with(place, beside.resolve()) for place in places):
         return False
     is_own = _is_own(parts[0])
-    if not (is_own or (key != "encoder" and _builds_on_gymnasium(parts[0], places))):
+    if not (is_own or (key in ("env", "wrappers") and _builds_on_gymnasium(parts[0], places))):
         return False
     found = getattr(names.resolve(f"{module}:"), attribute, None)
     if key == "env" and attribute in gymnasium.registry:

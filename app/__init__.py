@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from callboard.playing import evaluate as evaluate
     from callboard.playing import record as record
     from callboard.runtime.driver import Run as Run
+    from callboard.training import resume as resume
     from callboard.training import train as train
 
 _HOMES = {
@@ -38,6 +39,7 @@ _HOMES = {
     "export": "exporting",
     "load": "loading",
     "record": "playing",
+    "resume": "training",
     "train": "training",
 }
 __all__ = list(_HOMES)

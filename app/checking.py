@@ -8,7 +8,7 @@ from typing import Any
 
 from callboard import config
 from callboard.actors import checkup, sources
-from callboard.actors.actor import Actor
+from callboard.actors.actor import Actor, Arrival
 from callboard.core.errors import InputError
 from callboard.core.experiment import Experiment, Task
 from callboard.core.messages import Weights
@@ -103,13 +103,11 @@ def _rates(source: sources.Source, task: Task, findings: checkup.Findings) -> tu
         dataclasses.replace(task, envs=envs, tile=envs),
     )
     learner = ppo.learner(task, "cpu")
-    actor, weights = (
-        Actor(source, task, ppo.policy(task), RolloutSpec(steps), task.lanes()),
-        Weights(0, learner.weights()),
-    )
+    actor, weights = Actor(source, task, ppo.policy(task), RolloutSpec(steps)), Weights(0, learner.weights())
+    actor.host([Arrival(lane) for lane in task.lanes()])
     try:
         start = time.perf_counter()
-        segment = join(actor.collect(0, weights)[0])
+        segment = join(actor.collect(task.lanes(), weights)[0])
         acting = segment.valid.sum() / (time.perf_counter() - start)
     finally:
         actor.close()

@@ -54,7 +54,32 @@ def _train(parser: Parser, argv: Sequence[str]) -> None:
     )
     for group in (*GROUPS[:2], algorithm, *GROUPS[2:]):
         parser.add_settings(group, **algorithm.defaults)
-    run = _aside(train, algorithm, **parser.parse(chosen["settings"]))
+    _sum_up(_aside(train, algorithm, **parser.parse(chosen["settings"])))
+
+
+def _resume(parser: Parser, argv: Sequence[str]) -> None:
+    """Continue a run from its last checkpoint."""
+    from callboard.runtime.placement import Cluster, Placement, Recovery
+
+    parser.add_argument("folder", metavar="DIR", help="a run folder")
+    parser.add_argument("--steps", metavar="N", help="a greater length")
+    parser.add_argument("--updates", metavar="N", help="the same, for a run on a dataset")
+    parser.add_argument("--dataset", help="the run's dataset, if it has moved")
+    parser.add_argument("--step-timeout", metavar="N", help="seconds after which a step counts as hung")
+    code = parser.add_argument_group("the run's own code, where Callboard would not run it unasked")
+    for name in ("algorithm", "env", "encoder"):
+        code.add_argument(f"--{name}")
+    code.add_argument("--wrappers", nargs="*", metavar="X")
+    for group in (Cluster, Placement, Recovery):
+        parser.add_settings(group, leaving_out=("out", "resume"))
+    settings = parser.parse(argv)
+
+    from callboard.training import resume
+
+    _sum_up(_aside(resume, **settings))
+
+
+def _sum_up(run: Any) -> None:
     summary, unit = run.summary, "steps" if run.summary["steps"] else "updates"
     print(
         f"Trained for {summary[unit]:,} {unit} in {summary['seconds']:,.1f} s. The policy is in {run.folder}"
@@ -123,7 +148,14 @@ def _check(parser: Parser, argv: Sequence[str]) -> None:
         raise RunError(f"{env} can't be trained on as it is.")
 
 
-COMMANDS = {"train": _train, "eval": _eval, "check": _check, "record": _record, "export": _export}
+COMMANDS = {
+    "train": _train,
+    "resume": _resume,
+    "eval": _eval,
+    "check": _check,
+    "record": _record,
+    "export": _export,
+}
 
 
 def _aside(job: Callable[..., T], /, *args: Any, **settings: Any) -> T:

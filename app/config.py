@@ -47,8 +47,16 @@ def preset(algorithm: str, env: object) -> dict[str, Any]:
     return dict(presets.get(algorithm, {}).get(str(env).rpartition(":")[2], {}))
 
 
-def read_file(path: Path, algorithm: str | None = None) -> dict[str, Any]:
-    """The settings in a TOML file, whose keys may have dashes as the flags do."""
+def read_file(path: Path, algorithm: Any) -> dict[str, Any]:
+    """The settings in a TOML file, which must not be meant for another algorithm than this class."""
+    values = read_table(path)
+    if (named := values.pop("algorithm", algorithm.name)) not in (algorithm.name, names.name_of(algorithm)):
+        raise InputError(f"{path} holds settings for {named}, not for {algorithm.name}.")
+    return values
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """Keys may have dashes, as the flags do."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -69,6 +77,4 @@ def read_file(path: Path, algorithm: str | None = None) -> dict[str, Any]:
         if name in values:
             raise InputError(f"{path} sets {name} twice. Keep one.")
         values[name] = value
-    if (named := values.pop("algorithm", algorithm)) != algorithm and algorithm:
-        raise InputError(f"{path} holds settings for {named}, not for {algorithm}.")
     return values

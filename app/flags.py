@@ -17,9 +17,13 @@ class Parser(argparse.ArgumentParser):
             command, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS
         )
 
-    def add_settings(self, cls: Any, title: str = "", /, **defaults: Any) -> None:
+    def add_settings(
+        self, cls: Any, title: str = "", /, leaving_out: Sequence[str] = (), **defaults: Any
+    ) -> None:
         group = self.add_argument_group(title or cls.__name__.lower())
         for name, field in declared(cls).items():
+            if name in leaving_out:
+                continue
             options: dict[str, Any] = {"metavar": "N" if field.type in (int, float) else name.upper()}
             default = defaults.get(name, field.default)
             if field.type is bool:

@@ -19,7 +19,7 @@ def load(path: PathLike, encoder: Any = None) -> Policy:
     policy = policy_file.read(file := locate(path), names.resolve(encoder))
     if str(policy.recipe.get("env_kwargs")).startswith(policy_file.WITHHELD):
         with contextlib.suppress(InputError):  # Acting does not need them, and playing will ask.
-            stored = str(config.read_file(file.with_name(run_folder.CONFIG)).get("env_kwargs"))
+            stored = str(config.read_table(file.with_name(run_folder.CONFIG)).get("env_kwargs"))
             if policy_file.withheld(stored) == policy.recipe["env_kwargs"]:
                 policy.recipe["env_kwargs"] = stored
     return policy

@@ -8,7 +8,8 @@ import time
 from workloads import WORKLOADS, PPOWork
 
 WARM_UP_SECONDS, TIMED_SECONDS = 1, 6
-DQN_STRIDE = 32  # Steps of each environment between two bursts of updates, as in Callboard.
+DQN_STRIDE = 128  # Steps of each environment between two bursts of updates, as in Callboard's preset.
+RLLIB_STRIDE = 32  # A burst of the other length would take it ten seconds.
 
 BASELINES = [{"threads": t, "subprocesses": s} for t, s in ((1, False), (2, False), (1, True))]
 SETUPS = {
@@ -106,7 +107,7 @@ def rllib(work, clock, runners):
             num_steps_sampled_before_learning_starts=0,
             replay_buffer_config={"type": "EpisodeReplayBuffer"},
         )
-        config.env_runners(rollout_fragment_length=DQN_STRIDE).reporting(min_sample_timesteps_per_iteration=0)
+        config.env_runners(rollout_fragment_length=RLLIB_STRIDE).reporting(min_sample_timesteps_per_iteration=0)
         model = DefaultModelConfig(fcnet_hiddens=[256, 256], head_fcnet_hiddens=[])
     config.environment(work.env).rl_module(model_config=model)
     config.env_runners(num_env_runners=runners, num_envs_per_env_runner=work.envs // max(runners, 1))

@@ -33,12 +33,10 @@ class Ours:
         self.shard = ReplayShard(
             ReplaySpec(steps=STEPS, capacity=slots, warmup=slots, gamma=0.99, **work), task, 0
         )
-        self.round, self.priorities = 0, []
+        self.priorities = []
 
     def add(self, segment):
-        segment.round, self.round = self.round, self.round + 1
-        self.shard.add(segment)
-        return self.shard.settle(segment.round, self.priorities)
+        return self.shard.settle(segment, self.priorities)
 
     def one_pass(self, segment, errors):
         batch, _ = self.shard.take([self.add(segment)])
@@ -72,9 +70,8 @@ def segment_of(observations, ends=False):
     zeros, terminated = np.zeros(shape), np.zeros(shape, bool)
     terminated[-1] = ends
     actions, finals = np.zeros((*shape, 1), np.int64), observations[0, :0]
-    return Segment(
-        0, 0, 0, [observations], actions, zeros, zeros, terminated, zeros > 0, zeros == 0, [finals], []
-    )
+    columns = actions, zeros, zeros, terminated, zeros > 0, zeros == 0
+    return Segment(0, list(range(ENVS)), np.ones(ENVS, bool), [observations], *columns, [finals])
 
 
 def rates(slots):

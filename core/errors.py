@@ -1,4 +1,4 @@
-"""The two kinds of failure that a user sees as a message, and the way to end a run early."""
+"""The failures that a user sees as a message, and the way to end a run early."""
 
 import traceback
 
@@ -9,6 +9,22 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Training or evaluation failed on the way. The command line exits with 1."""
+
+
+class LaneFault(RunError):
+    """An environment raised, hung or gave something unusable."""
+
+    def __init__(self, message: str, lane: int = 0) -> None:
+        super().__init__(message)
+        self.lane = lane  # Its first environment.
+
+
+class Lost(RunError):
+    """A process died or fell silent. Its work can be redone."""
+
+    def __init__(self, message: str, process: int = -1) -> None:
+        super().__init__(message)
+        self.process = process  # Its number in the run.
 
 
 class StopRun(Exception):

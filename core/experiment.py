@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from callboard.core.settings import setting, settings
 from callboard.core.spaces import Array, Spaces
@@ -20,6 +20,13 @@ class Experiment:
     seed: int = setting(0, "seed of every random stream", min=0, max=MAX_STEPS)
     envs: int = setting(32, "environments to step", min=1, max=65_536)
     lag: int = setting(1, "rounds by which acting runs ahead of learning; 0 is synchronous", min=0, max=32)
+    pacing: Literal["lockstep", "free"] = setting(
+        "lockstep",
+        "free takes whichever segments come first, which suits uneven environments and never repeats",
+    )
+    max_lag: int = setting(
+        4, "with free pacing, the most rounds by which a segment may be late", min=1, max=1_024
+    )
     native: bool = setting(True, "use the environment's native vector form, where it has one")
     tile: int | None = setting(
         None,
@@ -44,6 +51,9 @@ class Experiment:
     )
     eval_episodes: int = setting(20, "episodes in each of them", min=1, max=100_000)
     compile: bool | None = setting(None, "compile the update (default: if the run is long enough to gain)")
+    precision: Literal["float32", "mixed"] = setting(
+        "float32", "mixed rounds a compiled update's large products to bfloat16, on processors that have it"
+    )
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,8 @@ class Task:
     demonstrations: int = 0  # Rows in the dataset. With one, `steps` and `horizon` count updates.
     encoder: Any = None
     initial: tuple[PolicySpec, dict[str, Array]] | None = None  # The policy that the run starts from.
+    max_lag: int = 0  # Of free pacing. 0 is lockstep.
+    precision: str = "float32"
 
     def policy(
         self, hidden: tuple[int, ...], activation: Activation, normalise: bool, **more: Any
@@ -77,7 +89,7 @@ class Task:
         return [range(first, min(first + width, self.envs)) for first in range(0, self.envs, width)]
 
     def tiles(self, lanes: list[range]) -> list[list[range]]:
-        """Neighbouring `lanes`, by the tile that they sit in."""
+        """`lanes`, which are in order, by the tile that they sit in."""
         return [list(some) for _, some in itertools.groupby(lanes, lambda lane: lane.start // self.tile)]
 
 

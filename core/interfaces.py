@@ -1,11 +1,11 @@
 """The contracts between an algorithm, the buffers and the runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from callboard.core.experiment import Task
-from callboard.core.messages import Census, Priorities
+from callboard.core.messages import Census, Piece, Priorities
 from callboard.core.spaces import Array
 from callboard.core.specs import BufferSpec, PolicySpec
 
@@ -25,22 +25,30 @@ class Compilation:
 
     compiled: bool
     obstacle: str = ""
+    precision: str = "float32"
 
 
 class Buffer(Protocol):
     """One shard of the buffer service. It never blocks."""
 
-    def add(self, segment: Any) -> None:
-        """Stage a segment, or demonstrations. Neither their order nor a repeat changes what `take` gives."""
-
-    def settle(self, round: int, priorities: Sequence[Priorities]) -> Census | None:
-        """Apply `priorities`, and then the segments of `round`. While some are missing, do nothing."""
+    def settle(self, segment: Any, priorities: Sequence[Priorities]) -> Census:
+        """Begin a round: apply `priorities`, and then its share of the round's segments, if there are any."""
 
     def take(self, censuses: Sequence[Census]) -> tuple[Any, bool]:
-        """This shard's share of the settled round's next batch, and whether that batch is its last."""
+        """This shard's share of the round's next batch, and whether that batch is its last."""
+
+    def held(self) -> range:
+        """The positions, counted from the run's start, of the steps that it holds between rounds."""
+
+    def save(self, since: int) -> Iterator[Piece]:
+        """Its state between two rounds, less what an earlier checkpoint has of positions below `since`."""
+
+    def restore(self, content: dict[str, Any]) -> None: ...
 
 
 class Learner(Protocol):
+    """Checkpoints keep its attributes, by the rules in `learner/state.py`."""
+
     @property
     def compilation(self) -> Compilation: ...
 

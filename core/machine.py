@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import zlib
 
 from numpy._core._multiarray_umath import __cpu_features__
 
@@ -9,6 +10,11 @@ from numpy._core._multiarray_umath import __cpu_features__
 def processor() -> str:
     """The architecture with its instruction sets, by which the numerical libraries choose their kernels."""
     return " ".join([platform.machine(), *(name for name, present in __cpu_features__.items() if present)])
+
+
+def fingerprint() -> str:
+    """Processes that share this do the same arithmetic."""
+    return f"{zlib.crc32(f'{processor()} {versions()}'.encode()):08x}"
 
 
 def versions() -> dict[str, str]:

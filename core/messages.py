@@ -1,7 +1,11 @@
 """What actors, buffer and learner send to each other."""
 
+import dataclasses
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
 
 from callboard.core.spaces import Array
 
@@ -9,16 +13,18 @@ STEP_FIELDS = ("actions", "log_probs", "rewards", "terminated", "truncated", "va
 
 
 class LaneState(TypedDict):
-    """What it takes to rebuild a lane as it stood at the end of a segment.
+    """What it takes to rebuild a lane as it stood at the end of a segment. Lists have an entry for each env.
 
-    A single environment is rebuilt by giving it the generator state `environment` (or, in its first
-    episode, where that is None, its seed), resetting it, and replaying its last `episode_lengths[0]`
-    actions. For a native vector, `environment` is its whole state, or None if that can't be read.
+    An environment is built and seeded, given its `snapshot`, reset, and made to repeat its `actions`.
+    A snapshot that holds an observation is of the segment's end, and needs neither reset nor actions.
     """
 
-    first_env: int
     noise: Any  # The state of the generator behind the lane's actions.
-    environment: Any
+    seed: int
+    snapshot: dict[str, Any] | None  # None in the first episode, and where a vector's state can't be read.
+    actions: list[bytes]  # Of the current episode, in pieces.
+    has_earlier_actions: bool  # Whether those in the state before this one come first.
+    steps: list[int]
     episode_lengths: list[int]
     episode_returns: list[float]
     checksum: int  # CRC-32 of the last observations.
@@ -26,16 +32,16 @@ class LaneState(TypedDict):
 
 @dataclass
 class Segment:
-    """T steps of N neighbouring environments, all under one version of the weights.
+    """T steps of N environments, each under one version of the weights.
 
     Row t leads from `observations[t]` to `observations[t + 1]`, unless it ends an episode. A truncated row
     leads to its entry in `final_observations`, and a terminated row leads nowhere. A row that is not `valid`
     is no transition: it is a vector environment's autoreset step, or padding after a whole episode.
     """
 
-    round: int
-    version: int
-    first_env: int
+    version: int  # The oldest.
+    envs: list[int]
+    follows: Array  # [N], whether the column goes on where it ended in the segment before.
     observations: list[Array]  # [T + 1, N, ...] for each leaf, raw.
     actions: Array  # [T, N, D], as the network gave them.
     log_probs: Array  # [T, N], under the acting policy.
@@ -44,27 +50,23 @@ class Segment:
     truncated: Array  # [T, N], never together with terminated.
     valid: Array  # [T, N]
     final_observations: list[Array]  # [K, ...] for each leaf, in the order of `truncated.nonzero()`.
-    lanes: list[LaneState]
 
-    @property
-    def envs(self) -> range:
-        return range(self.first_env, self.first_env + self.rewards.shape[1])
+    def of(self, envs: Container[int]) -> "Segment":
+        """The part that concerns `envs`, which may be empty."""
+        return self.columns([column for column, env in enumerate(self.envs) if env in envs])
 
-    def of(self, envs: range) -> "Segment":
-        """The part that concerns `envs`, which may be empty. A lane's state goes with its first env."""
-        if envs.start <= self.envs.start and self.envs.stop <= envs.stop:
+    def columns(self, order: list[int]) -> "Segment":
+        if order == list(range(len(self.envs))):
             return self
-        start, stop = (max(edge - self.first_env, 0) for edge in (envs.start, envs.stop))
-        truncated_envs = self.truncated.nonzero()[1]
-        kept = (start <= truncated_envs) & (truncated_envs < stop)
-        return Segment(
-            round=self.round,
-            version=self.version,
-            first_env=self.first_env + start,
-            observations=[leaf[:, start:stop] for leaf in self.observations],
+        finals = self.truncated.cumsum().reshape(self.truncated.shape) - 1
+        kept = finals[:, order][self.truncated[:, order]]
+        return dataclasses.replace(
+            self,
+            envs=[self.envs[column] for column in order],
+            follows=self.follows[order],
+            observations=[leaf.take(np.array(order, int), axis=1) for leaf in self.observations],
             final_observations=[leaf[kept] for leaf in self.final_observations],
-            lanes=[lane for lane in self.lanes if lane["first_env"] in envs],
-            **{name: getattr(self, name)[:, start:stop] for name in STEP_FIELDS},
+            **{name: getattr(self, name).take(np.array(order, int), axis=1) for name in STEP_FIELDS},
         )
 
 
@@ -104,6 +106,13 @@ class Census(NamedTuple):
 
     steps: int  # Transitions that it has ever been given.
     mass: float  # The sum of its sampling weights.
+
+
+class Piece(NamedTuple):
+    """A bounded part of a buffer's state. Restoring all that are still needed, in order, gives the whole."""
+
+    content: dict[str, Any]
+    until: int = 0  # Later checkpoints need it too, while the buffer holds positions below this.
 
 
 @dataclass

@@ -47,6 +47,7 @@ class A2CLearner:
             kit.example(self.network.policy, task.spaces, self.rows, ("advantages", "returns", "mask")),
             scheduled=("rate",),
             compile=task.compile,
+            precision=task.precision,
             planned_updates=task.steps // self.rows,
         )
         self.compilation = self.engine.compilation

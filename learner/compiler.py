@@ -29,20 +29,27 @@ OPTIONS: dict[str, Any] = {
 }
 # Round figures for a small network on one core. A timer here would make the weights depend on luck.
 COMPILE_SECONDS = 15
-SAVED_PER_UPDATE, SAVED_PER_ROW = 1e-3, 1e-6
+SAVED_PER_UPDATE, SAVED_PER_ROW, SAVED_PER_PRODUCT = 1e-3, 1e-6, 1e-10
 
 
 class CannotCompile(Exception):
     """The message completes "Training uncompiled, because ..."."""
 
 
-def pays(updates: int, rows: int) -> bool:
+def pays(updates: int, rows: int, parameters: int) -> bool:
     """Whether `updates` updates on batches of `rows` win back a compilation with cold caches."""
-    return updates * (SAVED_PER_UPDATE + SAVED_PER_ROW * rows) > COMPILE_SECONDS
+    return (
+        updates * (SAVED_PER_UPDATE + rows * (SAVED_PER_ROW + SAVED_PER_PRODUCT * parameters))
+        > COMPILE_SECONDS
+    )
 
 
-def build(function: Program, inputs: list[Tensor]) -> Program:
-    """`function`, for tensors with the shapes of `inputs`."""
+def build(function: Program, inputs: list[Tensor], carried: int, precision: torch.dtype) -> Program:
+    """`function`, for tensors with the shapes of `inputs`.
+
+    Its first `carried` results are the next call's first inputs. They are written over those, which then
+    stay in the processor's cache, so no two of them may share memory.
+    """
     from torch._inductor.cpp_builder import get_cpp_compiler
     from torch._inductor.exc import InvalidCxxCompiler
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -52,14 +59,16 @@ def build(function: Program, inputs: list[Tensor]) -> Program:
     on_gpu = inputs[0].is_cuda
     trace = make_fx(
         lambda *tensors: function(list(tensors)),
-        decomposition_table={} if on_gpu else products.decompositions(),
+        decomposition_table={} if on_gpu else products.decompositions(precision),
         tracing_mode="fake",
         _allow_non_fake_inputs=True,
     )
     try:
         get_cpp_compiler()
         with warnings.catch_warnings(action="ignore"):
-            return (_for_gpu if on_gpu else _for_cpu)(_without_repeats(trace(*inputs)), inputs)
+            graph = _in_place(_without_repeats(trace(*inputs)), carried)
+            program = (_for_gpu if on_gpu else _for_cpu)(graph, inputs)
+            return lambda tensors: tensors[:carried] + program(tensors[:])  # The runner empties its list.
     except InvalidCxxCompiler as error:
         raise CannotCompile("there is no C++ compiler. Install g++ for several times the speed.") from error
     except Exception as error:  # The step has already run eagerly, so the fault is not in it.
@@ -81,6 +90,17 @@ def _without_repeats(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
             node.replace_all_uses_with(node.args[0])
             graph.graph.erase_node(node)
     return torch.fx.GraphModule(graph, fx_graph_cse(graph.graph))
+
+
+def _in_place(graph: torch.fx.GraphModule, carried: int) -> torch.fx.GraphModule:
+    olds, output = graph.graph.find_nodes(op="placeholder")[:carried], graph.graph.output_node()
+    results: Any = output.args[0]
+    with graph.graph.inserting_before(output):  # A result may be an input, which is about to change.
+        results = [graph.graph.call_function(torch.ops.aten.clone.default, (each,)) for each in results]
+        for old, new in zip(olds, results, strict=False):
+            graph.graph.call_function(torch.ops.aten.copy_.default, (old, new))
+    output.args = (results[carried:],)
+    return torch.fx.GraphModule(graph, graph.graph)
 
 
 def _for_gpu(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Program:
@@ -112,8 +132,9 @@ def _key(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> str:
     """A digest of all that the library's code depends on."""
     constants = [getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr")]
     layouts = [(tensor.dtype, tensor.shape) for tensor in inputs + constants]
+    rules = Path(products.__file__).read_bytes()
     digest = hashlib.sha256(
-        repr((graph.code, layouts, OPTIONS, machine.processor(), torch.__version__)).encode()
+        repr((graph.code, layouts, OPTIONS, rules, machine.processor(), torch.__version__)).encode()
     )
     for constant in constants:
         digest.update(constant.detach().numpy().tobytes())

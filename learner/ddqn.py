@@ -61,7 +61,7 @@ class DDQN:
     activation: Activation = setting("relu", "activation of the hidden layers")
 
     name: ClassVar[str] = "ddqn"
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: ClassVar[Mapping[str, Any]] = {"precision": "mixed"}
     metrics: ClassVar[Mapping[str, str]] = {
         "loss": "The Huber loss, with importance weights",
         "grad_norm": "The gradient's norm before clipping",
@@ -127,6 +127,7 @@ class DDQNLearner:
             batch | {"next_inputs": batch["inputs"] if ddqn.gamma else []},
             scheduled=("learning_rate",),
             compile=task.compile,
+            precision=task.precision,
             planned_updates=int(task.steps * ddqn.updates_per_step),
         )
         self.compilation = self.engine.compilation

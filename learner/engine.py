@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from callboard.core.errors import RunError
 from callboard.core.interfaces import Compilation, Progress
-from callboard.learner import compiler
+from callboard.learner import compiler, products
 
 State = TypeVar("State")
 Batch = dict[str, Any]  # Tensors, or lists of them, each `[B, ...]`. Noise is one more entry.
@@ -20,6 +20,10 @@ class Result(NamedTuple, Generic[State]):
     metrics: dict[str, Tensor]  # Scalars.
     outputs: Mapping[str, Tensor] = {}  # Something for each sample.
     stop: Tensor | None = None  # True drops this update, and the rest of the round's.
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class Engine(Generic[State]):
@@ -39,10 +43,11 @@ class Engine(Generic[State]):
         *,
         compile: bool | None,
         planned_updates: int,
+        precision: str = "float32",
     ) -> None:
         """`example` is one batch, for its shapes. With `compile` None, `planned_updates` decides."""
         self._step, self._scheduled = step, scheduled
-        self._state, self._state_tree = pytree.tree_flatten(state)
+        self._state, self._state_tree = pytree.tree_flatten(pytree.tree_map(_own_copy, state))
         self._example, self._batch_tree = pytree.tree_flatten(example)
         values = self._example[0].new_ones(len(scheduled), dtype=torch.float32)
         trial = step(state, example, dict(zip(scheduled, values, strict=True)))
@@ -53,19 +58,35 @@ class Engine(Generic[State]):
         self._update: compiler.Program = self._guarded_step
         self.compilation = Compilation(False)
         if compile is None:
-            compile = compiler.pays(planned_updates, rows=len(self._example[0]))
+            compile = compiler.pays(
+                planned_updates, len(self._example[0]), max(leaf.numel() for leaf in self._state)
+            )
         if compile:
             inputs = [*self._state, self._totals, self._latch, values, *self._example]
+            is_mixed = precision == "mixed" and values.is_cpu and products.has_bfloat16()
             try:
-                self._update = compiler.build(self._guarded_step, inputs)
-                self.compilation = Compilation(True)
+                self._update = compiler.build(
+                    self._guarded_step,
+                    inputs,
+                    len(self._state) + 2,
+                    torch.bfloat16 if is_mixed else torch.float32,
+                )
+                self.compilation = Compilation(True, precision="mixed" if is_mixed else "float32")
             except compiler.CannotCompile as error:
                 self.compilation = Compilation(False, str(error))
 
     @property
     def state(self) -> State:
-        state: State = pytree.tree_unflatten(self._state, self._state_tree)
+        """A copy, since a compiled step writes over its own."""
+        state: State = pytree.tree_unflatten(map(_own_copy, self._state), self._state_tree)
         return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """Between rounds, the totals and the latch are clear."""
+        return {"state": self._state}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._state = saved["state"]
 
     def run(self, batches: Batch, scheduled: Mapping[str, float]) -> dict[str, Tensor]:
         """One update for each of `batches`, `[U, B, ...]`. Gives the steps' outputs, `[U, B, ...]`."""

@@ -45,7 +45,7 @@ class GANBC:
     activation: Activation = setting("leaky_relu", "activation of the hidden layers")
 
     name: ClassVar[str] = "gan-bc"
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: ClassVar[Mapping[str, Any]] = {"precision": "mixed"}
     metrics: ClassVar[Mapping[str, str]] = {
         "generator_loss": "Mean softplus(−D) of generated actions, or the supervised loss",
         "real_loss": "The discriminator's cross-entropy on demonstrations",
@@ -103,6 +103,7 @@ class GANBCLearner:
             | {"inputs": batch["inputs"][: len(task.spaces.features)], "noise": self.noise(gan.batch_size)},
             scheduled=("learning_rate",),
             compile=task.compile,
+            precision=task.precision,
             planned_updates=gan.updates * (1 if gan.supervised else 3),  # It has three networks' passes.
         )
         self.compilation = self.engine.compilation

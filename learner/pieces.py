@@ -95,7 +95,7 @@ class Adam(NamedTuple):
         steps = self.steps + 1
         mean = betas[0] * self.mean + (1 - betas[0]) * gradients
         square = betas[1] * self.square + (1 - betas[1]) * gradients.square()
-        corrections = 1 / (1 - torch.stack([beta**steps for beta in betas]))
+        corrections = [1 / (1 - beta**steps) for beta in betas]
         change = mean * (rate * corrections[0]) / ((square * corrections[1]).sqrt() + epsilon)
         return Adam(self.parameters - change, mean, square, steps)
 

@@ -129,6 +129,7 @@ class PPOLearner:
             example(self.network.policy, task.spaces, self.size, scalars),
             scheduled=("learning_rate", "clip_range", "policy_rate"),
             compile=task.compile,
+            precision=task.precision,
             planned_updates=task.steps * ppo.epochs // self.size,
         )
         self.compilation = self.engine.compilation

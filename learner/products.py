@@ -1,10 +1,12 @@
-"""Send each matrix product of a compiled step to the faster CPU kernel, judged by its shape alone.
+"""Send each matrix product of a compiled step to the fastest CPU kernel, judged by its shape alone.
 
 Torch's own product is MKL's, which runs at half of oneDNN's speed on AMD processors and has the smaller
-overhead everywhere.
+overhead everywhere. A product with one tiny side is fastest as plain loops, fused with what is around it.
 """
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -13,28 +15,44 @@ import torch
 from torch import Tensor
 
 LARGE = 2_000_000  # Multiplications at which oneDNN has won back its overhead.
-THIN = 32
+THIN, TINY = 32, 8
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """For the tracer. NotImplemented leaves a product as it is."""
+def has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def decompositions(precision: torch.dtype) -> dict[Any, Callable[..., Any]]:
+    """For the tracer. Large products round their factors and their result to `precision`."""
     if not torch.backends.mkldnn.is_available():
         return {}
+    product = functools.partial(_product, precision)
     return {
-        torch.ops.aten.mm.default: _product,
+        torch.ops.aten.mm.default: product,
         torch.ops.aten.addmm.default: lambda bias, left, right, **scales: (
-            NotImplemented if scales or bias.shape != right.shape[1:] else _product(left, right, bias)
+            NotImplemented if scales or bias.shape != right.shape[1:] else product(left, right, bias)
         ),
     }
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+def _product(precision: torch.dtype, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    """NotImplemented leaves it as it is."""
     (rows, inner), columns = left.shape, right.shape[1]
     if left.dtype == torch.float32 and min(rows, inner, columns) >= THIN and rows * inner * columns >= LARGE:
-        return torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
-    if bias is None and columns < THIN <= rows and not left.is_contiguous():
+        factors = left.to(precision), right.t().to(precision)
+        result = torch.ops.mkldnn._linear_pointwise(*factors, None, "none", [], "").float()
+    elif inner <= TINY:
+        from torch._inductor.inductor_prims import force_stride_order
+
+        right = force_stride_order(right.contiguous(), (columns, 1))  # Or each use would gather it anew.
+        result = functools.reduce(operator.add, (left[:, k, None] * right[k] for k in range(inner)))
+    elif columns <= TINY and left.is_contiguous():
+        result = (left[:, None] * right.t()).sum(2)
+    elif bias is None and columns < THIN <= rows and not left.is_contiguous():
         return (right.t() @ left.t()).t()  # A first layer's gradient, which MKL does far faster transposed.
-    return NotImplemented
+    else:
+        return NotImplemented
+    return result if bias is None else result + bias
 
 
 @contextlib.contextmanager
@@ -54,5 +72,16 @@ def lowered() -> Iterator[None]:
         return ir.TensorBox.create(kernel.create(ir.ExternKernel.require_contiguous(left), *rest))
 
     rules = {torch.ops.mkldnn._linear_pointwise.default: rule} if torch.backends.mkldnn.is_available() else {}
-    with mock.patch.dict(lowering.lowerings, rules):
+
+    def is_kept(
+        box: Any, users: int, *more: Any, usual: Any = ir.StorageBox.should_realize_on_reuse, **options: Any
+    ) -> bool:
+        """Inductor would work out a scalar, such as Adam's step size, anew for each number that it scales."""
+        is_scalar = isinstance(box.data, ir.Pointwise) and box.get_numel() == 1
+        return (is_scalar and users > 1) or usual(box, users, *more, **options)
+
+    with (
+        mock.patch.dict(lowering.lowerings, rules),
+        mock.patch.object(ir.StorageBox, "should_realize_on_reuse", is_kept),
+    ):
         yield

@@ -104,6 +104,7 @@ class REINFORCELearner:
             example(self.network.policy, task.spaces, reinforce.minibatch_size, scalars),
             scheduled=("learning_rate",),
             compile=task.compile,
+            precision=task.precision,
             planned_updates=task.steps // reinforce.minibatch_size,
         )
         self.compilation = self.engine.compilation

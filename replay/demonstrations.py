@@ -1,12 +1,13 @@
 """The buffer that holds a dataset, and draws batches from it with replacement."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from callboard.core import seeds
 from callboard.core.experiment import Task
-from callboard.core.messages import Census, Demonstrations, Priorities
+from callboard.core.messages import Census, Demonstrations, Piece, Priorities
 from callboard.core.specs import DemonstrationSpec
 from callboard.replay import sizes
 from callboard.replay.loading import stored
@@ -20,7 +21,6 @@ class DemonstrationBuffer:
             np.zeros((self.rows, *leaf.shape), stored(leaf).dtype) for leaf in task.spaces.features
         ]
         self.actions = task.spaces.blank_actions(self.rows)
-        self.arrived: dict[int, int] = {}
         self.generator, self.per_round = (
             seeds.generator(task.seed, seeds.Stream.SAMPLING),
             sizes.round_length(spec, task),
@@ -31,10 +31,9 @@ class DemonstrationBuffer:
             [*self.observations, self.actions], [*block.observations, block.actions], strict=True
         ):
             ours[block.first : block.first + len(theirs)] = theirs
-        self.arrived[block.first] = len(block.actions)
 
-    def settle(self, round: int, priorities: Sequence[Priorities]) -> Census | None:
-        return Census(0, 0.0) if sum(self.arrived.values()) == self.rows else None
+    def settle(self, segment: None, priorities: Sequence[Priorities]) -> Census:
+        return Census(0, 0.0)
 
     def take(self, censuses: Sequence[Census]) -> tuple[Demonstrations, bool]:
         first, count = (
@@ -44,3 +43,13 @@ class DemonstrationBuffer:
         self.batches += count
         rows = self.generator.integers(self.rows, size=count * self.spec.batch_size)
         return Demonstrations(first, [leaf[rows] for leaf in self.observations], self.actions[rows]), True
+
+    def held(self) -> range:
+        return range(0)
+
+    def save(self, since: int) -> Iterator[Piece]:
+        """The dataset is read again from where it came."""
+        yield Piece({"batches": self.batches, "generator": self.generator.bit_generator.state})
+
+    def restore(self, content: dict[str, Any]) -> None:
+        self.batches, self.generator.bit_generator.state = content["batches"], content["generator"]

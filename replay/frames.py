@@ -4,6 +4,7 @@ Step t of environment n, out of N, is at position t · N + n. Positions only gro
 """
 
 from collections import OrderedDict
+from typing import Any
 
 import numpy as np
 
@@ -26,19 +27,51 @@ class Frames:
         self.starts: OrderedDict[int, Array] = OrderedDict()
         self.finals: OrderedDict[int, Array] = OrderedDict()
 
-    def write(self, first: int, observations: Array, truncated: Array, finals: Array) -> None:
-        """A segment's `[T + 1, N, ...]` from position `first` on, and the finals of its `truncated` rows."""
+    def write(self, first: int, observations: Array, goes_on: Array, truncated: Array, finals: Array) -> None:
+        """A segment's `[T + 1, N, ...]` from position `first` on, and the finals of its `truncated` rows.
+
+        In the columns where it `goes_on`, its first row was the last of the segment before.
+        """
         stacks = self._stacked(observations.reshape(-1, *observations.shape[2:]))
         positions = np.arange(first, first + len(stacks))
         self.frames[positions % self.size] = stacks[:, -1]
         if self.depth > 1:
-            self._link(positions, stacks)
+            self._link(positions, stacks, goes_on & bool(first))
         for row, final in zip(truncated.tolist(), self._stacked(finals), strict=True):
             follows = np.array_equal(final[:-1], stacks[row, 1:])
             self.finals[first + row] = (final[-1:] if follows else final).copy()
         for side in (self.starts, self.finals):
             while side and next(iter(side)) <= positions[-1] - self.size:
                 side.popitem(last=False)
+
+    def truncate(self, positions: Array) -> None:
+        """Keep what the steps at `positions`, in the last row, led to. It is about to be overwritten."""
+        ages = self.ages[(positions + self.envs) % self.size]
+        for position, age, stack in zip(
+            positions.tolist(), ages, self._stacks(positions + self.envs), strict=True
+        ):
+            self.finals[position] = (stack[-1:] if age else stack).copy()
+
+    def save(self, start: int, stop: int, truncated: Array) -> dict[str, Any]:
+        """All that reading the positions from `start` to `stop` needs."""
+        positions = np.arange(max(start - (self.depth - 1) * self.envs, 0), stop + self.envs)
+        ages = self.ages[positions % self.size]
+        beginnings = positions[ages == 0].tolist() if self.starts else []
+        return {
+            "first": int(positions[0]),
+            "frames": self.frames[positions % self.size],
+            "ages": ages,
+            "starts": {each: self.starts[each] for each in beginnings if each in self.starts},
+            "finals": {each: self.finals[each] for each in truncated.tolist()},
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        positions = saved["first"] + np.arange(len(saved["ages"]))
+        self.frames[positions % self.size], self.ages[positions % self.size] = saved["frames"], saved["ages"]
+        for position in positions[: (self.depth + 1) * self.envs].tolist():  # An earlier piece had these too.
+            self.starts.pop(position, None)
+        self.starts.update(saved["starts"])
+        self.finals.update(saved["finals"])
 
     def read(self, positions: Array) -> Array:
         return self._unstacked(self._stacks(positions))
@@ -53,16 +86,18 @@ class Frames:
                 stacks[index, : -len(final)], stacks[index, -len(final) :] = stack[len(final) :], final
         return self._unstacked(stacks)
 
-    def _link(self, positions: Array, stacks: Array) -> None:
+    def _link(self, positions: Array, stacks: Array, is_known: Array) -> None:
         envs = self.envs
         follows = np.zeros(len(stacks), bool)
+        follows[:envs] = is_known
         follows[envs:] = (stacks[envs:, :-1] == stacks[:-envs, 1:]).reshape(len(stacks) - envs, -1).all(1)
-        known = envs if positions[0] else 0  # The first row was the last of the segment before.
-        for row in range(known, len(stacks), envs):
+        self.ages[positions[:envs][~is_known] % self.size] = 0
+        for row in range(envs, len(stacks), envs):
             slots = positions[row : row + envs] % self.size
             older = np.minimum(self.ages[slots - envs] + 1, self.depth - 1)
             self.ages[slots] = np.where(follows[row : row + envs], older, 0)
-        for row in (known + np.flatnonzero(~follows[known:])).tolist():
+        for row in np.flatnonzero(~follows).tolist():
+            self.starts.pop(int(positions[row]), None)
             frames = stacks[row, :-1]
             if (frames != stacks[row, -1]).any():
                 kept = frames.copy() if frames.any() else np.broadcast_to(frames.dtype.type(0), frames.shape)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -49,8 +50,8 @@ def load(dataset: Dataset, spaces: Spaces | None, memory: int) -> Loaded:
             for piece in reader.pieces(max(BLOCK_BYTES // row_bytes, 1)):
                 pieces.append(piece)
                 waiting += len(piece[0])
-                if waiting * row_bytes > BLOCK_BYTES // 2:  # Small arrays would not go back to the system.
-                    blocks.append([np.concatenate(column) for column in zip(*pieces, strict=True)])
+                if waiting * row_bytes > BLOCK_BYTES // 2:
+                    blocks.append([_mapped(column) for column in zip(*pieces, strict=True)])
                     pieces, waiting = [], 0
     if not rows:
         raise InputError(f"The dataset {dataset.name} has no rows.")
@@ -67,11 +68,18 @@ def load(dataset: Dataset, spaces: Spaces | None, memory: int) -> Loaded:
         *observations, actions = blocks.pop(0)
         loaded.blocks.append(
             Demonstrations(
-                loaded.rows, observations, to_network(actions).astype(spaces.blank_actions().dtype)
+                loaded.rows, observations, _mapped([to_network(actions).astype(spaces.blank_actions().dtype)])
             )
         )
         loaded.rows += len(actions)
     return loaded
+
+
+def _mapped(parts: Sequence[Array]) -> Array:
+    """Their rows, in memory that goes back to the system when it is freed. malloc would hold on to it."""
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    memory = mmap.mmap(-1, max(sum(part.nbytes for part in parts), 1), mmap.MAP_PRIVATE)
+    return np.concatenate(parts, out=np.ndarray(shape, parts[0].dtype, memory))
 
 
 def stored(leaf: Leaf) -> Leaf:

@@ -1,21 +1,22 @@
 """One shard of the replay service. It holds the recent steps of some neighbouring environments."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numba
 import numpy as np
 
 from callboard.core import seeds
 from callboard.core.experiment import Task, shares
-from callboard.core.messages import Census, Priorities, Segment, Transitions
+from callboard.core.messages import Census, Piece, Priorities, Segment, Transitions
 from callboard.core.spaces import Array
 from callboard.core.specs import ReplaySpec
 from callboard.replay import sizes
 from callboard.replay.frames import Frames
-from callboard.replay.rollout import RolloutBuffer
 from callboard.replay.sum_tree import SumTree
 
 GOES_ON, TERMINATED, TRUNCATED = 0, 1, 2
+PIECE_BYTES = 32 * 2**20
 
 
 class ReplayShard:
@@ -28,7 +29,7 @@ class ReplayShard:
         self.spec, self.index = spec, index
         self.envs, rows = len(shares(range(task.envs), spec.shards)[index]), sizes.rows(spec, task)
         self.size, self.head = rows * self.envs, 0  # `head` is the next position to write.
-        self.staging = RolloutBuffer(self.envs)
+        self.steps, self.piece = 0, max(PIECE_BYTES * self.size // sizes.shard_bytes(spec, task), 1)
         leaves = zip(task.spaces.observation, task.stack_axes, strict=True)
         self.observations = [Frames(leaf, axis, rows, self.envs) for leaf, axis in leaves]
         self.actions = task.spaces.blank_actions(self.size)
@@ -37,16 +38,12 @@ class ReplayShard:
         self.generator = seeds.generator(task.seed, seeds.Stream.SAMPLING)
         self.batches, self.most_batches = 0, sizes.batches_per_reply(task.spaces, 2 * spec.batch_size)
 
-    def add(self, segment: Segment) -> None:
-        self.staging.add(segment)
-
-    def settle(self, round: int, priorities: Sequence[Priorities]) -> Census | None:
-        if self.staging.settle(round) is None:
-            return None
+    def settle(self, segment: Segment, priorities: Sequence[Priorities]) -> Census:
         for each in priorities:
             self._prioritise(each)
-        self._write(self.staging.take()[0])
-        return Census(self.staging.steps, self.tree.total)
+        self._cut(np.flatnonzero(~segment.follows))
+        self._write(segment)
+        return Census(self.steps, self.tree.total)
 
     def take(self, censuses: Sequence[Census]) -> tuple[Transitions, bool]:
         steps, edges = sum(each.steps for each in censuses), np.cumsum([0, *(each.mass for each in censuses)])
@@ -73,6 +70,49 @@ class ReplayShard:
             next_observations=[frames.read_after(lasts, truncated) for frames in following],
         ), count == owed
 
+    def held(self) -> range:
+        return range(max(self.head - self.size, 0), self.head)
+
+    def save(self, since: int) -> Iterator[Piece]:
+        """Steps never change once the row after them is written. Priorities do, so all go each time."""
+        for start in range(max(since - self.envs, self.held().start), self.head, self.piece):
+            stop = min(start + self.piece, self.head)
+            slots = np.arange(start, stop) % self.size
+            columns = {name: getattr(self, name)[slots] for name in ("actions", "rewards", "endings")}
+            truncated = start + np.flatnonzero(columns["endings"] == TRUNCATED)
+            frames = [each.save(start, stop, truncated) for each in self.observations]
+            yield Piece(
+                {"start": start, "weights": self.tree.weights[slots], "frames": frames, **columns}, stop
+            )
+        if self.spec.priority_exponent:
+            weights, most = self.tree.weights[: self.head], PIECE_BYTES // self.tree.weights.itemsize
+            for start in range(0, len(weights), most):
+                yield Piece({"start": start, "weights": weights[start : start + most]})
+        counters = {name: getattr(self, name) for name in ("head", "steps", "heaviest", "batches")}
+        yield Piece({"counters": counters, "generator": self.generator.bit_generator.state})
+
+    def restore(self, content: dict[str, Any]) -> None:
+        if "counters" in content:
+            self.head, self.steps, self.heaviest, self.batches = content["counters"].values()
+            self.generator.bit_generator.state = content["generator"]
+            return
+        slots = (content["start"] + np.arange(len(content["weights"]))) % self.size
+        self.tree.set(slots, content["weights"].copy())  # Numba would compile anew for a read-only array.
+        if "frames" in content:
+            for name in ("actions", "rewards", "endings"):
+                getattr(self, name)[slots] = content[name]
+            for frames, saved in zip(self.observations, content["frames"], strict=True):
+                frames.restore(saved)
+
+    def _cut(self, columns: Array) -> None:
+        """Something else comes next in these columns, so their episodes are truncated where they stand."""
+        if self.head and len(columns):
+            lasts = self.head - self.envs + columns
+            lasts = lasts[self.endings[lasts % self.size] == GOES_ON]
+            self.endings[lasts % self.size] = TRUNCATED
+            for frames in self.observations:
+                frames.truncate(lasts)
+
     def _prioritise(self, priorities: Priorities) -> None:
         """Every shard is sent all priorities, so that they agree on the weight of a new transition."""
         weights = priorities.values.astype(np.float64) ** self.spec.priority_exponent
@@ -93,8 +133,8 @@ class ReplayShard:
         for frames, *leaf in zip(
             self.observations, segment.observations, segment.final_observations, strict=True
         ):
-            frames.write(self.head, leaf[0], truncated.nonzero()[0], leaf[1])
-        self.head += len(slots)
+            frames.write(self.head, leaf[0], segment.follows, truncated.nonzero()[0], leaf[1])
+        self.head, self.steps = self.head + len(slots), self.steps + int(np.count_nonzero(segment.valid))
 
 
 @numba.njit(cache=True)

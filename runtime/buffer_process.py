@@ -9,46 +9,68 @@ from callboard.core.interfaces import Buffer
 from callboard.core.messages import Census, Demonstrations, Priorities, Segment
 from callboard.core.specs import BufferSpec, DemonstrationSpec, ReplaySpec
 from callboard.replay.demonstrations import DemonstrationBuffer
-from callboard.replay.rollout import RolloutBuffer
+from callboard.replay.rollout import RolloutBuffer, Roster, Staging
 
 
 class BufferProcess:
-    THREADS = 2  # One waits for the learner's next round, while the other serves the actors.
+    THREADS = 2  # One may wait for the learner to take the rest of a round, while the other serves.
 
-    def start(self, spec: BufferSpec, task: Task, shard: int) -> None:
+    def start(self, spec: BufferSpec, task: Task, shard: int, round: int) -> None:
         self.buffer: Buffer
-        self.arriving: type = Segment
         if isinstance(spec, ReplaySpec):
             from callboard.replay.shard import ReplayShard  # Numba takes a while to load.
 
             self.buffer = ReplayShard(spec, task, shard)
         elif isinstance(spec, DemonstrationSpec):
-            self.buffer, self.arriving = DemonstrationBuffer(spec, task), Demonstrations
+            self.buffer = self.dataset = DemonstrationBuffer(spec, task)
         else:
-            self.buffer = RolloutBuffer(task.envs)
-        self.arrival = threading.Condition()
+            self.buffer = RolloutBuffer()
+        self.staging, self.next_round, self.turn = Staging(), round, threading.Condition()
 
-    def add(self, frames: list[wire.Frame]) -> None:
-        with self.arrival:
-            for frame in frames:
-                self.buffer.add(wire.decode(frame, self.arriving))
-            self.arrival.notify()
+    def fill(self, block: wire.Frame) -> None:
+        self.dataset.add(wire.decode(block, Demonstrations))
 
-    def settle(self, round: int, priorities: Sequence[Priorities]) -> Census:
-        with self.arrival:
-            while (census := self.buffer.settle(round, priorities)) is None:
-                self.arrival.wait()
-        return census
+    def add(self, ticket: int, frames: list[wire.Frame]) -> None:
+        segments = [wire.decode(frame, Segment) for frame in frames]
+        with self.turn:
+            self.staging.add(ticket, segments)
+
+    def settle(
+        self, round: int, roster: Roster, cancelled: list[int], priorities: Sequence[Priorities]
+    ) -> Census:
+        with self.turn:
+            self.turn.wait_for(lambda: self.next_round == round)
+            self.staging.cancel(cancelled)
+            segment = self.staging.take(roster) if roster else None
+        return self.buffer.settle(segment, priorities)
 
     def open(self, *censuses: Census) -> tuple[wire.Frame, bool]:
         """The first batch of a round that all shards have settled."""
         self.censuses = censuses
         return self.take()
 
-    def settle_and_open(self, round: int, priorities: Sequence[Priorities]) -> tuple[wire.Frame, bool]:
+    def settle_and_open(
+        self, round: int, roster: Roster, cancelled: list[int], priorities: Sequence[Priorities]
+    ) -> tuple[wire.Frame, bool]:
         """A lone shard needs no census but its own, which saves a call."""
-        return self.open(self.settle(round, priorities))
+        return self.open(self.settle(round, roster, cancelled, priorities))
 
     def take(self) -> tuple[wire.Frame, bool]:
         batch, is_last = self.buffer.take(self.censuses)
-        return wire.encode(batch), is_last
+        frame = wire.encode(batch)
+        with self.turn:
+            self.next_round += is_last
+            self.turn.notify_all()
+        return frame, is_last
+
+    def save(self, since: int) -> range:
+        """Gives the positions that it holds. The pieces follow one by one."""
+        self.pieces = self.buffer.save(since)
+        return self.buffer.held()
+
+    def next_piece(self) -> tuple[wire.Frame, int] | None:
+        piece = next(self.pieces, None)
+        return None if piece is None else (wire.pack(piece.content), piece.until)
+
+    def restore(self, frame: wire.Frame) -> None:
+        self.buffer.restore(wire.unpack(frame))

@@ -1,4 +1,4 @@
-"""Start a private Ray cluster or join the user's, and host processes on it."""
+"""Start a private Ray cluster, or join the user's."""
 
 import contextlib
 import functools
@@ -10,18 +10,12 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import psutil
 
-from callboard.core.errors import InputError, RunError
-from callboard.runtime.hosts import Pending, Process
-
-if TYPE_CHECKING:
-    from callboard.runtime.shipping import Luggage
-
-CLOSING_SECONDS = 8
+from callboard.core.errors import InputError
 
 
 def local_cpus() -> int:
@@ -104,6 +98,9 @@ def _session(meanwhile: Callable[[], object], **options: Any) -> Iterator[None]:
         ),  # It uploads the folder.
         # Ray's crash handler takes SIGTERM for a crash, and aborts the process three seconds later.
         mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        # A run says in its own words what it has lost, and what it waits for.
+        mock.patch("ray._private.worker.listen_error_messages", lambda *_: None),
+        mock.patch("ray._private.ray_constants.AUTOSCALER_EVENTS", 0),
         ThreadPoolExecutor(1, "ray") as thread,
     ):
         try:
@@ -130,87 +127,3 @@ def _shut_down() -> None:
     for process in stragglers:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-class RayHost:
-    """Hosts processes on the cluster that this process is connected to, until `close`."""
-
-    def __init__(self, luggage: "Luggage", cpus: int | None = None) -> None:
-        import ray
-
-        self._resources, self._luggage = ray.available_resources(), ray.put(luggage)
-        self._cpus = cpus or int(self._resources.get("CPU", 0))
-        self._handles: list[Any] = []
-        self._ordered: list[Any] = []
-
-    def cpus(self) -> int:
-        return self._cpus
-
-    def has_gpu(self) -> bool:
-        return bool(self._resources.get("GPU", 0) >= 1)
-
-    def memory(self) -> list[int]:
-        import ray
-
-        return [
-            int(node.get("memory", 0)) for node in ray._private.state.available_resources_per_node().values()
-        ]
-
-    def start(self, cls: type, *, cpus: int, gpus: int = 0, memory: int = 0, threads: int = 1) -> Process:
-        import ray
-
-        options: dict[str, Any] = {"max_concurrency": threads, "enable_task_events": False}
-        remote: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, memory=memory, **options)(cls)
-        self._handles.append(remote.remote())
-        process = _RayProcess(self._handles[-1], cls.__name__)
-        if (
-            threads == 1
-        ):  # Its calls run in order. A buffer, which has more threads, runs no code of the user's.
-            process.call("__ray_call__", lambda _, luggage: luggage.unpack(), self._luggage)
-            self._ordered.append(process.handle)
-        return process
-
-    def close(self) -> None:
-        """Calls that are under way get a while to end, and so to close their environments."""
-        import ray
-
-        last_calls = [handle.__ray_ready__.remote() for handle in self._ordered]
-        ray.wait(last_calls, num_returns=max(len(last_calls), 1), timeout=CLOSING_SECONDS)
-        for handle in self._handles:
-            ray.kill(handle)
-
-
-class _RayProcess:
-    def __init__(self, handle: Any, name: str) -> None:
-        self.handle, self.name = handle, name
-
-    def call(self, method: str, *args: Any) -> Pending:
-        return getattr(self.handle, method).remote(*args)
-
-    def result(self, pending: Pending) -> Any:
-        import ray
-
-        try:
-            return ray.get(pending)
-        except ray.exceptions.RayError as error:
-            cause = getattr(error, "cause", None)
-            if isinstance(cause, RunError | InputError):
-                raise cause from None
-            if missing := re.search(r"No module named '[^']*'", str(error)):
-                raise RunError(
-                    f"{missing[0]} on a worker. Install it on every node, or keep it in the current folder."
-                ) from None
-            if isinstance(error, ray.exceptions.RayTaskError):
-                trace = error.traceback_str[error.traceback_str.find("  File") :].rstrip()
-                raise RunError(f"{self.name} failed:\n{trace}") from None
-            raise RunError(f"{self.name} failed: {error}") from None
-
-    def has_ended(self, pending: Pending) -> bool:
-        import ray
-
-        return bool(ray.wait([pending], timeout=0, fetch_local=False)[0])
-
-    def kill(self) -> None:
-        import ray
-
-        ray.kill(self.handle)

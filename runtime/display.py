@@ -20,7 +20,8 @@ class Display:
         if not self.quiet:
             self.warn(message)
 
-    def warn(self, message: str) -> None:
+    @staticmethod
+    def warn(message: str) -> None:
         tqdm.write(message, sys.stderr)
 
     def show(self, line: Mapping[str, float]) -> None:

@@ -1,25 +1,30 @@
-"""One training run, from its plan to a finished run folder."""
+"""One training run, from its plan to a finished run folder, through any loss of its learner or buffer."""
 
 import contextlib
 import importlib.metadata
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from callboard.core import machine, policy_file, wire
-from callboard.core.errors import StopRun
+from callboard.core.errors import LaneFault, Lost, RunError, StopRun
 from callboard.core.messages import Weights
 from callboard.core.networks import one_thread
 from callboard.core.policy import Policy
 from callboard.replay import sizes
-from callboard.runtime import run_folder, seating
+from callboard.runtime import resuming, run_folder, seating
+from callboard.runtime.checkpoints import Checkpoint, Checkpoints
 from callboard.runtime.display import Display
 from callboard.runtime.examiner import Examiner
 from callboard.runtime.metrics import Metrics
-from callboard.runtime.placement import Cluster, Placement
+from callboard.runtime.placement import Cluster, Placement, Recovery
 from callboard.runtime.planning import Plan
+from callboard.runtime.processes import Started
 from callboard.runtime.signals import orderly_ending
+from callboard.runtime.stage import REPEATS, Stage
 from callboard.runtime.team import Standing, Team
 
 REPORT_SECONDS = 1.0
@@ -36,131 +41,252 @@ class Run:
 
 
 def train(
-    plan: Plan, where: Cluster, placement: Placement, callback: Callback | None, metrics: Metrics
+    plan: Plan,
+    where: Cluster,
+    placement: Placement,
+    recovery: Recovery,
+    callback: Callback | None,
+    metrics: Metrics,
 ) -> Run:
     task, unit = plan.task, "updates" if plan.task.demonstrations else "steps"
-    display, subject = (
-        Display(task.steps, unit, where.quiet),
-        plan.config.get("env") or plan.config["dataset"],
-    )
+    display, label = Display(task.steps, unit, where.quiet), f"{plan.algorithm.name}-{plan.subject}"
     with orderly_ending() as ending, contextlib.ExitStack() as stack:
-        folder = stack.enter_context(run_folder.reserve(placement.out, f"{plan.algorithm.name}-{subject}"))
+        folder = stack.enter_context(run_folder.reserve(placement.out, label, recovery.resume))
+        store = Checkpoints(folder.path / run_folder.CHECKPOINTS, display.warn)
+        checkpoint = resuming.last_checkpoint(plan, store)
+        if done := resuming.finished(plan, folder.path):
+            display.say(f"The run in {folder.path} has its {task.steps:,} {unit} already.")
+            return Run(folder.path, *done)
         if placement.metrics_port:
             stack.enter_context(metrics.served(placement.metrics_host, placement.metrics_port))
 
         def announce() -> None:
+            verb = "Resuming" if checkpoint else "Starting"
             display.say(
-                f"Starting {plan.algorithm.name} on {subject} for {task.steps:,} {unit}, in {folder.path}"
+                f"{verb} {plan.algorithm.name} on {plan.subject} for {task.steps:,} {unit}, in {folder.path}"
             )
 
         @one_thread()
-        def fill_the_compile_cache(device: str) -> None:
-            if device == "cpu":
-                plan.algorithm.learner(task, device)
+        def fill_the_compile_cache(has_gpu: bool) -> None:
+            if not has_gpu:
+                plan.algorithm.learner(task, "cpu")
 
-        def save(name: str, weights: wire.Frame) -> Policy:
-            policy = plan.policy(wire.decode(weights, Weights).arrays)
-            folder.write(name, policy_file.to_bytes(policy))
-            return policy
-
-        def report(standing: Standing) -> dict[str, float]:
-            folder.append_metrics(line := metrics.report(standing, examiner.metrics()))
-            display.show(line)
-            return dict(line)
-
+        needs = _needs(plan, placement)
         seats = stack.enter_context(
-            seating.seats(where, _needs(plan, placement), announce, fill_the_compile_cache)
+            seating.seats(where, needs, display.warn, announce, fill_the_compile_cache)
         )
-        team = Team(seats, plan)
-        examiners = seats.actors if task.demonstrations else int(bool(plan.eval_every))
-        examiner = Examiner(seats.host, plan, examiners, lambda weights: save(run_folder.BEST, weights))
-        stack.callback(team.close)
-        team.start()
-        inexact = _describe(display, plan, where, seats, team)
-
-        rounds, status = team.rounds(), "failed"
-        standing = next(rounds)
-        folder.begin(plan.config | {"compile": team.compilation.compiled})
-        metrics.report(standing, {})
-        try:
-            for standing in rounds:
-                metrics.record(standing)
-                examiner.see(standing)
-                is_edge = not metrics.latest[unit] or standing.progress >= task.steps
-                if is_edge or metrics.seconds - metrics.latest["seconds"] >= REPORT_SECONDS:
-                    line = report(standing)
-                    if callback:
-                        callback(line)
-            status = "finished"
-        except StopRun:
-            status = "stopped"
-        finally:  # However the run ends, the weights of its last whole round are kept.
-            ending.shield()
-            policy = save(run_folder.POLICY, standing.weights)
-            summary = {
-                "status": "interrupted" if ending.signal and status != "finished" else status,
-                "steps": standing.steps,
-                "updates": standing.updates,
-                "seconds": metrics.seconds,
-                "weights_sha256": policy.sha256,
-                "last_evaluation": examiner.last,
-                "best_evaluation": examiner.best,
-                "exact": not inexact,
-                "inexact_because": inexact,
-                "compiled": team.compilation.compiled,
-                "device": seats.device,
-                "actors": 0 if where.actors == 0 else seats.actors,
-                "versions": machine.versions()
-                | ({} if where.actors == 0 else {"ray": importlib.metadata.version("ray")}),
-            }
-            folder.finish(summary)
-            if getattr(standing, unit) > metrics.latest[unit]:
-                report(standing)
-            display.close()
-            if status not in ("finished", "stopped"):
-                display.warn(f"Saved the policy after {getattr(standing, unit):,} {unit} in {folder.path}")
-    return Run(folder.path, policy, summary)
+        stage = Stage(plan, where, placement, recovery, seats, display, ending)
+        return Driver(stage, folder, store, metrics, callback).run(checkpoint)
 
 
 def _needs(plan: Plan, placement: Placement) -> seating.Needs:
     """With a dataset, the actors are there to evaluate. Otherwise one more process does that."""
     task, spec, is_examined = plan.task, plan.algorithm.buffer(plan.task), bool(plan.eval_every)
+    lanes = len(task.lanes()) * max(task.max_lag, 1)
     return seating.Needs(
-        lanes=plan.evaluation.episodes * is_examined if task.demonstrations else len(task.lanes()),
+        lanes=plan.evaluation.episodes * is_examined if task.demonstrations else lanes,
         source=plan.source,
         users_code=(plan.algorithm, task.encoder),
         others=1 + spec.shards + (is_examined and not task.demonstrations),
-        device=placement.device,
+        placement=placement,
         shards=spec.shards,
         shard_bytes=sizes.shard_bytes(spec, task),
         is_held_here=bool(task.demonstrations),
     )
 
 
-def _describe(display: Display, plan: Plan, where: Cluster, seats: seating.Seats, team: Team) -> list[str]:
-    """Say how the run is laid out. Gives the reasons, if any, why another run may reach other weights."""
-    task, lanes, cpus = plan.task, len(plan.task.lanes()), seats.host.cpus()
-    learner = f"{'compiled' if team.compilation.compiled else 'eager'} learner on {seats.device}"
-    if task.demonstrations:
-        display.say(f"{task.demonstrations:,} demonstrations, {learner}")
-    else:
-        place = (
-            "in this process" if where.actors == 0 else f"on {seats.actors} actor{'s' * (seats.actors > 1)}"
+class Driver:
+    """A loss that the team can't make good is met like a resume: a new team starts from a checkpoint."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        folder: run_folder.RunFolder,
+        store: Checkpoints,
+        metrics: Metrics,
+        callback: Callback | None,
+    ) -> None:
+        self.stage, self.folder, self.store, self.metrics, self.callback = (
+            stage,
+            folder,
+            store,
+            metrics,
+            callback,
         )
-        usable = "" if where.actors == 0 else f"; the run can use {min(lanes + 1, cpus)} of {cpus} CPUs"
-        display.say(f"{task.envs} environments in {lanes} lane{'s' * (lanes > 1)} {place}, {learner}{usable}")
-        if (where.actors or 0) > lanes:
-            remedy = "Raise --envs, or lower --tile," if task.native else "Raise --envs"
-            display.warn(f"An actor needs a lane of its own. {remedy} to use {where.actors} actors.")
-    if task.horizon < task.steps:
-        display.say(f"Schedules end at {task.horizon:,}, the run's horizon.")
-    if team.compilation.obstacle:
-        display.warn(f"Training uncompiled, because {team.compilation.obstacle}")
-    checks = {
-        "the environment does not repeat under a seed": plan.repeats or task.demonstrations,
-        "the actors differ in processor or library versions": team.actors_alike,
-    }
-    inexact = [reason for reason, passed in checks.items() if not passed]
-    if inexact:
-        display.warn(f"This run is not exactly repeatable, because {' and '.join(inexact)}.")
-    return inexact
+        self.plan, self.display, self.unit = stage.plan, stage.display, stage.display.unit
+        self.examiner = Examiner(stage, lambda weights: self._save(run_folder.BEST, weights))
+        self.standing: Standing | None = None
+        self.timings: dict[str, float] = {}
+        self.interval = stage.recovery.checkpoint_seconds or math.inf  # Until the next checkpoint.
+        self.furthest = self.losses = 0  # The most rounds ever, and the losses since they were reached.
+
+    def run(self, checkpoint: Checkpoint | None) -> Run:
+        status = "failed"
+        try:
+            self._restore(checkpoint, is_resume=True)
+            while True:
+                team, began = Team(self.stage), time.monotonic()
+                try:
+                    self._lead(team, checkpoint)
+                    break
+                except Lost as loss:
+                    checkpoint = self._go_back(team, loss, time.monotonic() - began)
+                finally:
+                    team.close(for_good=True)
+            self.stage.review()
+            status = "finished"
+        except StopRun:
+            status = "stopped"
+        finally:  # However the run ends, the weights of its last whole round are kept.
+            self.stage.ending.shield()
+            if self.standing:
+                run = self._finish(self.standing, status)
+        return run
+
+    def _lead(self, team: Team, checkpoint: Checkpoint | None) -> None:
+        self.examiner.start(has_seats=not self.losses)
+        self._begin(team.start(checkpoint, self.store), team.standing, checkpoint)
+        self.saved, due = team.standing.rounds, time.monotonic() + self.interval
+        with self.stage.ending.deferred():
+            try:
+                for standing in team.rounds():
+                    self._see(standing)
+                    if time.monotonic() >= due and standing.progress < self.plan.task.steps:
+                        self._checkpoint_or_warn(team)
+                        self.interval = self.stage.recovery.checkpoint_seconds
+                        due = time.monotonic() + self.interval
+                self.examiner.work(to_the_end=True)
+            except Lost:
+                raise
+            except BaseException:
+                if team.is_steady:
+                    with contextlib.suppress(Lost, LaneFault):
+                        self._checkpoint_or_warn(team, is_ending=True)
+                raise
+            self._checkpoint(team, is_ending=True)
+
+    def _begin(self, started: Started, standing: Standing, checkpoint: Checkpoint | None) -> None:
+        plan, is_first = self.plan, self.standing is None
+        self.standing, self.started = standing, started
+        config = plan.config | {"compile": started.compilation.compiled}
+        self.folder.begin(config, checkpoint.state["metrics_bytes"] if checkpoint else 0)
+        if plan.earlier and not (self.folder.path / run_folder.INITIAL).exists():
+            self.folder.write(run_folder.INITIAL, policy_file.to_bytes(plan.earlier))
+        self.metrics.report(standing, self.examiner.metrics())
+        if is_first:
+            self.stage.describe(started, standing.progress)
+        self.stage.begin(started)
+
+    def _see(self, standing: Standing, is_ending: bool = False) -> None:
+        metrics, is_last = self.metrics, standing.progress >= self.plan.task.steps
+        self.standing = standing
+        if standing.rounds > self.furthest:
+            self.furthest, self.losses = standing.rounds, 0
+        metrics.record(standing)
+        self.examiner.see(standing)
+        if is_ending:
+            return
+        self.examiner.work(to_the_end=is_last)
+        if (
+            is_last
+            or not metrics.latest[self.unit]
+            or metrics.seconds - metrics.latest["seconds"] >= REPORT_SECONDS
+        ):
+            line = self._report(standing)
+            if self.callback:
+                with self.stage.ending.allowed():
+                    self.callback(line)
+
+    def _report(self, standing: Standing) -> dict[str, float]:
+        self.folder.append_metrics(
+            line := self.metrics.report(standing, self.examiner.metrics() | self.timings)
+        )
+        self.display.show(line)
+        return dict(line)
+
+    def _checkpoint(self, team: Team, is_ending: bool) -> None:
+        for standing in team.catch_up():
+            self._see(standing, is_ending)
+        if is_ending and getattr(team.standing, self.unit) > self.metrics.latest[self.unit]:
+            self._report(team.standing)
+        if team.standing.rounds > self.saved:
+            start = time.monotonic()
+            beside = {
+                "plan": resuming.identity(self.plan),
+                "stage": self.stage.save(),
+                "examiner": self.examiner.save(),
+                "metrics": self.metrics.save(),
+                "metrics_bytes": self.folder.sync_metrics(),
+            }
+            try:
+                team.checkpoint(self.store, beside)
+            finally:
+                self.store.prune()
+            self.saved, self.timings["checkpoint_seconds"] = team.standing.rounds, time.monotonic() - start
+
+    def _checkpoint_or_warn(self, team: Team, is_ending: bool = False) -> None:
+        try:
+            self._checkpoint(team, is_ending)
+        except run_folder.CannotWrite as error:
+            self.display.warn(f"{error} There is no new checkpoint, and the earlier ones are intact.")
+
+    def _go_back(self, team: Team, loss: Lost, lifetime: float) -> Checkpoint | None:
+        """Where losses come quickly, the next checkpoint comes sooner, so that the run still gets on."""
+        team.close(for_good=False)
+        self.losses += 1
+        if self.losses > REPEATS:
+            raise RunError(
+                f"Lost {loss}. That is {self.losses} losses without getting past round {self.furthest}."
+            ) from None
+        checkpoint = self.store.newest()
+        rounds = checkpoint.state["team"]["standing"][0] if checkpoint else 0
+        redone = max(self.standing.rounds - rounds, 0) if self.standing else 0
+        back_to = f"the checkpoint of round {rounds:,}" if checkpoint else "the start"
+        self.display.warn(
+            f"Lost {loss}. Going back to {back_to}, and redoing {redone:,} round{'s' * (redone != 1)}."
+        )
+        if self.interval < math.inf:
+            self.interval = min(self.interval, lifetime / 2)
+        self._restore(checkpoint)
+        time.sleep(1)  # For Ray to count the old team's resources as free.
+        return checkpoint
+
+    def _restore(self, checkpoint: Checkpoint | None, is_resume: bool = False) -> None:
+        state = checkpoint.state if checkpoint else {}
+        self.stage.restore(state.get("stage"))
+        self.examiner.restore(state.get("examiner"))
+        self.metrics.restore(state.get("metrics"), is_resume)
+
+    def _save(self, name: str, weights: wire.Frame) -> Policy:
+        policy = self.plan.policy(wire.decode(weights, Weights).arrays)
+        self.folder.write(name, policy_file.to_bytes(policy))
+        return policy
+
+    def _finish(self, standing: Standing, status: str) -> Run:
+        stage, unit, policy = self.stage, self.unit, self._save(run_folder.POLICY, standing.weights)
+        has_ray = stage.where.actors != 0
+        summary = {
+            "status": "interrupted" if stage.ending.signal and status != "finished" else status,
+            "steps": standing.steps,
+            "updates": standing.updates,
+            "seconds": self.metrics.seconds,
+            "weights_sha256": policy.sha256,
+            "last_evaluation": self.examiner.last,
+            "best_evaluation": self.examiner.best,
+            "exact": not stage.inexact,
+            "inexact_because": stage.inexact,
+            "compiled": self.started.compilation.compiled,
+            "precision": self.started.compilation.precision,
+            "device": self.started.device,
+            "actors": (stage.actors or stage.seats.actors) * has_ray,
+            "versions": machine.versions() | ({"ray": importlib.metadata.version("ray")} if has_ray else {}),
+        }
+        self.folder.finish(summary)
+        if getattr(standing, unit) > self.metrics.latest[unit]:
+            self._report(standing)
+        self.display.close()
+        if status not in ("finished", "stopped"):
+            self.display.warn(
+                f"Saved the policy after {getattr(standing, unit):,} {unit} in {self.folder.path}"
+            )
+        return Run(self.folder.path, policy, summary)

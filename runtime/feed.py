@@ -1,39 +1,25 @@
 """The learner's end of the buffer service. Each batch travels while the one before it trains."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from callboard.core import wire
-from callboard.core.messages import Priorities, Transitions
-from callboard.runtime.hosts import Pending, Process, results
-
-PRIORITY_LAG = 2  # Round k is sampled while round k − 1 trains, so it can't wait for that one's priorities.
+from callboard.core.messages import Transitions
+from callboard.runtime.hosts import Process, results
 
 
-class Feed:
-    def __init__(self, shards: list[Process], kind: type) -> None:
-        self.shards, self.kind = shards, kind
-        self.priorities: defaultdict[int, list[Priorities]] = defaultdict(list)  # By round, until sent.
-        self.pending = self._open(0)
-
-    def batches(self, round: int) -> Iterator[Any]:
-        is_last = False
-        while not is_last:
-            replies = results(self.shards, self.pending)
-            is_last = replies[0][1]
-            self.pending = self._open(round + 1) if is_last else [shard.call("take") for shard in self.shards]
-            parts: list[Any] = [wire.decode(frame, self.kind) for frame, _ in replies]
-            yield parts[0] if len(parts) == 1 else merge(parts)
-
-    def _open(self, round: int) -> list[Pending]:
-        priorities = self.priorities.pop(round - PRIORITY_LAG, [])
-        if len(self.shards) == 1:
-            return [self.shards[0].call("settle_and_open", round, priorities)]
-        censuses = [shard.call("settle", round, priorities) for shard in self.shards]
-        return [shard.call("open", *censuses) for shard in self.shards]
+def batches(shards: list[Process], replies: Sequence[tuple[wire.Frame, bool]], kind: type) -> Iterator[Any]:
+    """All of a round's, given each shard's first reply."""
+    while True:
+        is_last = replies[0][1]
+        following = [] if is_last else [shard.call("take") for shard in shards]
+        parts: list[Any] = [wire.decode(frame, kind) for frame, _ in replies]
+        yield parts[0] if len(parts) == 1 else merge(parts)
+        if is_last:
+            return
+        replies = results(shards, following)
 
 
 def merge(parts: list[Transitions]) -> Transitions:

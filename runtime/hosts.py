@@ -1,25 +1,47 @@
 """Where a run's processes live. `LocalHost` stands in for Ray, so that one loop drives both."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import psutil
 
 Pending = Any
+Reply = Callable[[], Any]  # Gives a call's result, or raises its error.
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
+@dataclass(frozen=True)
+class Seat:
+    """What a process needs of its node. `on` holds labels, as KEY=VALUE, and names of resources."""
+
+    role: str  # As messages call it.
+    cpus: int = 0
+    gpus: int = 0
+    memory: int = 0
+    on: tuple[str, ...] = ()
+    threads: int = 1
+    is_optional: bool = False  # Whether it may wait for a node for ever.
+
+    def __str__(self) -> str:
+        needs = ["a free CPU"] * self.cpus + ["a free GPU"] * self.gpus + list(self.on)
+        needs += [f"{self.memory / 2**30:,.1f} GiB of free memory"] * (self.memory > 2**26)
+        return f"a node with {' and '.join(needs) or 'room'} for {self.role}"
+
+
 class Process(Protocol):
+    number: int  # Among the run's.
+
     def call(self, method: str, *args: Any) -> Pending:
         """Start a call without waiting. An argument that is pending arrives as its result."""
 
-    def result(self, pending: Pending) -> Any: ...
+    def result(self, pending: Pending) -> Any:
+        """Raises `Lost` if this process is gone, or one that it needed."""
 
     def has_ended(self, pending: Pending) -> bool:
         """Well or badly."""
-
-    def kill(self) -> None: ...
 
 
 def results(processes: Sequence[Process], calls: Sequence[Pending]) -> list[Any]:
@@ -31,32 +53,65 @@ class Host(Protocol):
     def cpus(self) -> int:
         """How many CPUs the run could use."""
 
-    def has_gpu(self) -> bool: ...
+    def nodes(self, on: tuple[str, ...] = ()) -> list[dict[str, float]]:
+        """The CPU, GPU and memory that is free on each machine that has all of `on`."""
 
-    def memory(self) -> list[int]:
-        """The bytes that are free on each machine."""
-
-    def start(self, cls: type, *, cpus: int, gpus: int = 0, memory: int = 0, threads: int = 1) -> Process:
+    def start(self, cls: type, seat: Seat) -> Process:
         """A new `cls()` in a process of its own, which ends with the host."""
+
+    def await_seats(self, processes: Sequence[Process]) -> None: ...
+
+    def end(self, processes: Sequence[Process]) -> None: ...
+
+    def share(self, value: Any) -> Any:
+        """An argument for many calls, which is sent to each node once."""
+
+    def expect(self, process: Process, pending: Pending, tag: Any) -> None: ...
+
+    def replies(self) -> Iterator[tuple[Any, Reply]]:
+        """Expected calls that have ended, with their tags, and each process's in order. It waits briefly."""
+
+
+def free_memory() -> int:
+    """psutil does not know of a container's limit."""
+    limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else "max"
+    available = psutil.virtual_memory().available
+    return available if limit == "max" else min(available, int(limit))
 
 
 class LocalHost:
+    def __init__(self) -> None:
+        self.expected: deque[tuple[Process, Pending, Any]] = deque()
+        self.started = 0
+
     def cpus(self) -> int:
         return 1
 
-    def has_gpu(self) -> bool:
+    def nodes(self, on: tuple[str, ...] = ()) -> list[dict[str, float]]:
         import torch
 
-        return torch.cuda.is_available()
+        return [{"GPU": torch.cuda.device_count(), "memory": free_memory()}]
 
-    def memory(self) -> list[int]:
-        """psutil does not know of a container's limit."""
-        limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else "max"
-        available = psutil.virtual_memory().available
-        return [available if limit == "max" else min(available, int(limit))]
+    def start(self, cls: type, seat: Seat) -> Process:
+        self.started += 1
+        return _LocalProcess(cls(), self.started)
 
-    def start(self, cls: type, *, cpus: int, gpus: int = 0, memory: int = 0, threads: int = 1) -> Process:
-        return _LocalProcess(cls())
+    def await_seats(self, processes: Sequence[Process]) -> None:
+        pass
+
+    def end(self, processes: Sequence[Process]) -> None:
+        self.expected = deque(each for each in self.expected if each[0] not in processes)
+
+    def share(self, value: Any) -> Any:
+        return value
+
+    def expect(self, process: Process, pending: Pending, tag: Any) -> None:
+        self.expected.append((process, pending, tag))
+
+    def replies(self) -> Iterator[tuple[Any, Reply]]:
+        if self.expected:
+            _, pending, tag = self.expected.popleft()
+            yield tag, pending.result
 
 
 class _Deferred:
@@ -74,8 +129,8 @@ class _Deferred:
 
 
 class _LocalProcess:
-    def __init__(self, instance: Any) -> None:
-        self.instance = instance
+    def __init__(self, instance: Any, number: int) -> None:
+        self.instance, self.number = instance, number
 
     def call(self, method: str, *args: Any) -> Pending:
         return _Deferred(getattr(self.instance, method), args)
@@ -86,6 +141,3 @@ class _LocalProcess:
     def has_ended(self, pending: Pending) -> bool:
         pending.result()
         return True
-
-    def kill(self) -> None:
-        self.instance = None

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from prometheus_client import CollectorRegistry, start_http_server
@@ -27,6 +28,8 @@ GAUGES = {
     "updates_per_second": "Rate of updates since the report before",
     "episode_return": "Mean return of the last 100 episodes, as the environment gave it",
     "episode_length": "Mean length of the last 100 episodes",
+    "policy_lag": "Versions by which the oldest segment of the last round was behind the learner",
+    "checkpoint_seconds": "Time for which the last checkpoint held up the learner",
     "eval_return": "Mean return in the last evaluation",
     "best_eval_return": "Mean return in the best evaluation so far",
     "normalised_score": "The last evaluation, where the dataset's random policy has 0 and its expert 100",
@@ -34,12 +37,12 @@ GAUGES = {
 
 
 class Metrics:
+    latest: dict[str, float]
+
     def __init__(self, learner_metrics: Mapping[str, str]) -> None:
         self.descriptions = COUNTERS | GAUGES | dict(learner_metrics)
-        self.latest: dict[str, float] = dict.fromkeys([*COUNTERS, "seconds"], 0)
         self._start = time.monotonic()
-        self._episodes, self._recent = 0, deque[Episode](maxlen=100)
-        self._infos: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
+        self.restore(None)
 
     @property
     def seconds(self) -> float:
@@ -72,6 +75,23 @@ class Metrics:
         # Replaced whole, since a scrape reads it from another thread.
         self.latest = {**line, **evaluated, **infos, **standing.metrics}
         return self.latest
+
+    def save(self) -> tuple[Any, ...]:
+        return self.latest, self._episodes, list(self._recent), self.seconds
+
+    def restore(self, saved: tuple[Any, ...] | None, is_resume: bool = False) -> None:
+        """The clock goes on from the checkpoint after a resume. Within one start it never goes back."""
+        latest, self._episodes, recent, seconds = saved or (
+            dict.fromkeys([*COUNTERS, "seconds"], 0),
+            0,
+            [],
+            0,
+        )
+        self._recent = deque((Episode(*each) for each in recent), maxlen=100)
+        self._infos: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
+        self.latest = dict(latest)
+        if is_resume:
+            self._start -= seconds
 
     def collect(self) -> Iterator[Metric]:
         for name, value in self.latest.items():

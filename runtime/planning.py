@@ -1,6 +1,9 @@
 """Settle what a run's settings leave open, and refuse a run that can't work, before anything starts."""
 
 import dataclasses
+import functools
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +13,7 @@ from callboard.actors.evaluation import Evaluation
 from callboard.actors.sources import Source
 from callboard.actors.survey import Survey, survey
 from callboard.core import names
-from callboard.core.errors import InputError
+from callboard.core.errors import InputError, RunError
 from callboard.core.experiment import Experiment, Task
 from callboard.core.interfaces import Algorithm
 from callboard.core.messages import Demonstrations
@@ -20,14 +23,14 @@ from callboard.core.settings import given
 from callboard.core.specs import DemonstrationSpec
 from callboard.learner import initial
 from callboard.replay import datasets, loading, sizes
-from callboard.runtime.hosts import LocalHost
+from callboard.runtime.hosts import free_memory
 
 MAX_PARAMETERS = 250_000_000
 
 
 @dataclass
 class Plan:
-    """All that decides a run. `blocks` is its dataset, until the buffer has taken that over."""
+    """All that decides a run. `blocks` is its dataset, while the driver holds that."""
 
     algorithm: Algorithm
     source: Source | None
@@ -38,6 +41,29 @@ class Plan:
     config: dict[str, Any]
     blocks: list[Demonstrations] = field(default_factory=list)
     reference_scores: tuple[float, float] | None = None
+    earlier: Policy | None = None  # That of --init-from.
+    dataset_path: str | None = None  # Where a buffer that is lost can be filled from again.
+
+    def __post_init__(self) -> None:
+        self.checksum = _checksum(self.blocks)
+
+    @property
+    def subject(self) -> str:
+        return str(self.config.get("env") or self.config["dataset"])
+
+    def take_blocks(self) -> Iterator[Demonstrations]:
+        """The driver lets go of each, unless it could not read it again."""
+        if self.dataset_path is None:
+            yield from self.blocks
+            return
+        if sum(len(block.actions) for block in self.blocks) < self.task.demonstrations:
+            self.blocks.clear()
+            spaces = self.task.spaces if self.source else None
+            self.blocks = loading.load(datasets.open_dataset(self.dataset_path), spaces, free_memory()).blocks
+            if _checksum(self.blocks) != self.checksum:
+                raise RunError(f"The dataset {self.dataset_path} has changed since the run began.")
+        while self.blocks:
+            yield self.blocks.pop()
 
     def policy(self, arrays: dict[str, Any]) -> Policy:
         return Policy(
@@ -55,7 +81,7 @@ def plan(
     dataset = loaded = None
     if experiment.dataset is not None:
         dataset = datasets.open_dataset(experiment.dataset)
-        loaded = loading.load(dataset, surveyed.spaces if surveyed else None, LocalHost().memory()[0])
+        loaded = loading.load(dataset, surveyed.spaces if surveyed else None, free_memory())
         surveyed = surveyed or Survey(loaded.spaces, False, True, ())
     if surveyed is None:
         raise InputError(
@@ -75,7 +101,7 @@ def plan(
     for name in ("init_from", "encoder"):
         resolved[name] = resolved[name] and names.name_of(resolved[name])
     config = {
-        "algorithm": algorithm.name,
+        "algorithm": algorithm_name(type(algorithm)),
         **(source.recipe | {"info_keys": source.info_keys} if source else {}),
         **{
             name: value
@@ -85,7 +111,32 @@ def plan(
     }
     evaluation = Evaluation(episodes=experiment.eval_episodes, seed=task.seed)
     blocks, scores = (loaded.blocks, dataset.reference_scores) if loaded and dataset else ([], None)
-    return Plan(algorithm, source, task, surveyed.repeats, evaluation, eval_every, config, blocks, scores)
+    path = experiment.dataset if isinstance(experiment.dataset, str) else None
+    return Plan(
+        algorithm,
+        source,
+        task,
+        surveyed.repeats,
+        evaluation,
+        eval_every,
+        config,
+        blocks,
+        scores,
+        earlier,
+        path,
+    )
+
+
+def _checksum(blocks: list[Demonstrations]) -> int:
+    """Of each leaf over all rows, so that it does not depend on where the blocks were cut."""
+    leaves = zip(*([*block.observations, block.actions] for block in blocks), strict=True)
+    sums = [functools.reduce(lambda crc, part: zlib.crc32(part.tobytes(), crc), leaf, 0) for leaf in leaves]
+    return zlib.crc32(repr(sums).encode())
+
+
+def algorithm_name(cls: Any) -> str:
+    """One of the user's goes by `module:Class`, so that `resume` finds it."""
+    return str(cls.name) if cls.__module__.startswith("callboard.learner.") else names.name_of(cls)
 
 
 def _task(
@@ -102,6 +153,8 @@ def _task(
         tile=experiment.tile or min(experiment.envs, 16 if has_images else 64),
         horizon=experiment.horizon or experiment.steps,
         compile=experiment.compile,
+        precision=experiment.precision,
+        max_lag=experiment.max_lag if experiment.pacing == "free" and not rows else 0,
         stack_axes=surveyed.stack_axes,
         demonstrations=rows,
         encoder=names.resolve(experiment.encoder),

@@ -5,65 +5,69 @@ Each does its work in `start` rather than `__init__`, where Ray would turn an er
 
 from typing import NamedTuple
 
-from callboard.actors.actor import Actor
-from callboard.actors.episodes import Episode
+import torch
+
+from callboard.actors.actor import Actor, Arrival, Collected
 from callboard.actors.evaluation import Evaluation, Outcome, Player, Recording
-from callboard.actors.lanes import Sums
 from callboard.actors.sources import Source
 from callboard.core import machine, wire
-from callboard.core.errors import RunError
-from callboard.core.experiment import Task, shares
-from callboard.core.interfaces import Algorithm, Compilation, Progress
-from callboard.core.messages import Weights
+from callboard.core.errors import InputError, RunError
+from callboard.core.experiment import Task
+from callboard.core.interfaces import Algorithm, Compilation
+from callboard.core.messages import Priorities, Weights
 from callboard.core.networks import PolicyNetwork, one_thread
 from callboard.core.specs import PolicySpec
-from callboard.runtime.feed import Feed
+from callboard.learner import state
+from callboard.runtime import feed
 from callboard.runtime.hosts import Process
 
 
-class Published(NamedTuple):
-    """A version of the weights, and what the learner did to reach it."""
+class Learned(NamedTuple):
+    """A round's outcome. Its metrics are those of its last batch."""
 
-    frame: wire.Frame
-    progress: Progress
+    weights: wire.Frame
+    updates: int
+    metrics: dict[str, float]
+    priorities: list[Priorities]
 
 
-class Collected(NamedTuple):
-    steps: int
-    episodes: list[Episode]
-    infos: list[Sums]
+class Started(NamedTuple):
+    weights: wire.Frame
+    device: str
+    compilation: Compilation
+    fingerprint: str
 
 
 class ActorProcess:
     @one_thread()
-    def start(
-        self, shards: list[Process], algorithm: Algorithm, source: Source, task: Task, lanes: list[range]
-    ) -> tuple[str, dict[str, str]]:
-        """Says what the actor's arithmetic depends on."""
-        self.actor = Actor(source, task, algorithm.policy(task), algorithm.buffer(task), lanes)
-        self.shards = [
-            (shard, envs)
-            for shard, envs in zip(shards, shares(range(task.envs), len(shards)), strict=True)
-            if envs.start < lanes[-1].stop and lanes[0].start < envs.stop
-        ]
-        return machine.processor(), machine.versions()
+    def start(self, shards: list[Process], algorithm: Algorithm, source: Source, task: Task) -> str:
+        self.actor, self.shards = Actor(source, task, algorithm.policy(task), algorithm.buffer(task)), shards
+        return machine.fingerprint()
+
+    def host(self, arrivals: list[Arrival], seconds: float) -> list[str]:
+        return self.actor.host(arrivals, seconds)
+
+    def release(self, starts: list[int]) -> None:
+        self.actor.release(starts)
 
     @one_thread()
-    def collect(self, round: int, published: Published) -> Collected:
-        segments, episodes = self.actor.collect(round, wire.decode(published.frame, Weights))
+    def collect(
+        self, ticket: int, lanes: list[range], portions: dict[int, list[int]], weights: wire.Frame
+    ) -> Collected:
+        """`portions` are the environments that go to each shard. It returns once they are there."""
+        segments, collected = self.actor.collect(lanes, wire.decode(weights, Weights))
         calls = []
-        for shard, envs in self.shards:
-            parts = [segment.of(envs) for segment in segments]
-            calls.append((shard, shard.call("add", [wire.encode(part) for part in parts if part.envs])))
+        for index, envs in portions.items():
+            shard, parts = self.shards[index], [segment.of(set(envs)) for segment in segments]
+            calls.append(
+                (shard, shard.call("add", ticket, [wire.encode(part) for part in parts if part.envs]))
+            )
         for shard, call in calls:
             shard.result(call)
-        return Collected(
-            sum(int(segment.valid.sum()) for segment in segments), episodes, self.actor.take_infos()
-        )
+        return collected
 
     def close(self) -> None:
-        if hasattr(self, "actor"):
-            self.actor.close()
+        self.actor.close()
 
 
 class PlayingActor:
@@ -85,26 +89,40 @@ class PlayingActor:
 
 class LearnerProcess:
     @one_thread()
-    def start(self, shards: list[Process], algorithm: Algorithm, task: Task, device: str) -> Compilation:
-        self.learner, self.feed = algorithm.learner(task, device), Feed(shards, algorithm.buffer(task).batch)
-        return self.learner.compilation
-
-    def first_version(self) -> Published:
-        return self._publish(0, Progress(0, {}))
+    def start(
+        self, shards: list[Process], algorithm: Algorithm, task: Task, device: str, saved: wire.Frame | None
+    ) -> Started:
+        """`auto` is for a node that Ray says has a GPU."""
+        if device == "cuda" and not torch.cuda.is_available():
+            raise InputError(
+                f"The learner's node has a GPU, but its torch {torch.__version__} can't use it. "
+                "Install a CUDA build there, or try --device cpu."
+            )
+        device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
+        self.learner, self.shards, self.kind = (
+            algorithm.learner(task, device),
+            shards,
+            algorithm.buffer(task).batch,
+        )
+        if saved is not None:
+            state.restore(self.learner, wire.unpack(saved), device)
+        return Started(self._weights(0), device, self.learner.compilation, machine.fingerprint())
 
     @one_thread()
-    def update(self, round: int) -> Published:
-        """The round's metrics are those of its last batch."""
-        updates = 0
-        for batch in self.feed.batches(round):
+    def update(self, round: int, *replies: tuple[wire.Frame, bool]) -> Learned:
+        updates, priorities = 0, []
+        for batch in feed.batches(self.shards, replies, self.kind):
             try:
                 progress = self.learner.update(batch)
             except RunError as error:
                 raise RunError(f"The learner stopped in round {round}. {error}") from None
             updates += progress.updates
             if progress.priorities is not None:
-                self.feed.priorities[round].append(progress.priorities)
-        return self._publish(round + 1, Progress(updates, progress.metrics))
+                priorities.append(progress.priorities)
+        return Learned(self._weights(round + 1), updates, progress.metrics, priorities)
 
-    def _publish(self, version: int, progress: Progress) -> Published:
-        return Published(wire.encode(Weights(version, self.learner.weights())), progress)
+    def save(self) -> wire.Frame:
+        return wire.pack(state.save(self.learner))
+
+    def _weights(self, version: int) -> wire.Frame:
+        return wire.encode(Weights(version, self.learner.weights()))

@@ -24,7 +24,8 @@ from callboard.core.spaces import Array
 from callboard.core.spaces import Path as LeafPath
 from callboard.replay.datasets import minari_root
 from callboard.runtime import seating
-from callboard.runtime.hosts import Pending, Process, results
+from callboard.runtime.display import Display
+from callboard.runtime.hosts import Pending, Process, Seat, results
 from callboard.runtime.placement import Cluster
 from callboard.runtime.processes import PlayingActor
 from callboard.runtime.signals import orderly_ending
@@ -67,9 +68,12 @@ def record(policy: Policy, source: Source, plan: Evaluation, out: Path, where: C
     with (
         orderly_ending() as ending,
         _appearing(out) as folder,
-        seating.seats(where, needs) as seats,
+        seating.seats(where, needs, Display.warn) as seats,
     ):
-        actors = [seats.host.start(PlayingActor, cpus=1) for _ in range(seats.actors)]
+        actors = [
+            seats.host.start(PlayingActor, Seat("an actor", cpus=1, on=where.actors_on))
+            for _ in range(seats.actors)
+        ]
         # JPEG, which is Minari's default for images, is lossy.
         storage = MinariStorage.new(
             folder / "data", observation_space, action_space, spec, jpeg_encoding=False

@@ -9,41 +9,55 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import tomli_w
 
 from callboard.core.errors import InputError, RunError
 
 CONFIG, POLICY, BEST = "config.toml", "policy.safetensors", "best.safetensors"
+METRICS, SUMMARY, LOCK = "metrics.jsonl", "summary.json", ".lock"
+CHECKPOINTS, PARTIAL = "checkpoints", ".partial-"
+INITIAL = f"{CHECKPOINTS}/initial.safetensors"  # A copy of the policy of --init-from.
+
+
+class CannotWrite(RunError):
+    pass
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def begin(self, config: Mapping[str, Any]) -> None:
-        """Of two runs that were given the same empty folder, only one gets past here."""
-        try:
-            with (self.path / CONFIG).open("xb") as file:
-                tomli_w.dump(config, file)
-        except FileExistsError as error:
-            raise InputError(f"Another run has just begun in {self.path}. Choose another --out.") from error
+    def begin(self, config: Mapping[str, Any], metrics_bytes: int) -> None:
+        """Lines that came after the checkpoint go, since their rounds will be done again."""
+        self.write(CONFIG, tomli_w.dumps(config).encode())
+        with _writing(self.path / METRICS), (self.path / METRICS).open("a+b") as file:
+            file.seek(0)
+            file.truncate(file.read(metrics_bytes).rfind(b"\n") + 1)
+        (self.path / SUMMARY).unlink(missing_ok=True)
 
     def append_metrics(self, line: Mapping[str, float]) -> None:
-        with _writing(self.path / "metrics.jsonl"), (self.path / "metrics.jsonl").open("a") as file:
+        with _writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")
+
+    def sync_metrics(self) -> int:
+        """Gives their size."""
+        with _writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
+            os.fsync(file.fileno())
+            return file.tell()
 
     def write(self, name: str, content: bytes) -> None:
         with replacing(self.path / name) as partial:
             partial.write_bytes(content)
 
     def finish(self, summary: Mapping[str, Any]) -> None:
-        self.write("summary.json", f"{json.dumps(summary, indent=2)}\n".encode())
+        self.write(SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A hidden file to write, which takes the place of `path` once it is whole."""
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
@@ -52,8 +66,18 @@ def replacing(path: Path) -> Iterator[Path]:
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             partial.replace(path)
+            _sync_folder(path.parent)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _sync_folder(path: Path) -> None:
+    """So that after a power cut, a file that was written later does not exist without this one."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -61,29 +85,55 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"Can't write {path}: {error.strerror or error}.") from error
+        raise CannotWrite(f"Can't write {path}: {error.strerror or error}.") from error
 
 
 @contextlib.contextmanager
-def reserve(out: str | None, label: str) -> Iterator[RunFolder]:
-    """The folder `out`, which must be new or empty, or else the next free `runs/LABEL-N`."""
+def reserve(out: str | None, label: str, resume: bool) -> Iterator[RunFolder]:
+    """The folder `out`, or else the next free `runs/LABEL-N`. It must be empty, or hold a run to `resume`."""
     try:
         path = _next_free(label) if out is None else Path(out).expanduser()
         is_ours = out is None or not path.exists()
         path.mkdir(parents=True, exist_ok=True)
-        if any(path.iterdir()):
-            raise InputError(f"{path} is not empty, and a run never overwrites. Choose another --out.")
-        if not os.access(path, os.W_OK):
-            raise InputError(f"{path} is not writable. Choose another --out.")
+        if not (path / LOCK).exists():  # A folder of the user's gets no lock file.
+            _refuse_used(path, resume)
+        lock = filelock.UnixFileLock(path / LOCK, timeout=0)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"Another driver is running in {path}. Wait for it, or choose another --out."
+        ) from None
     except OSError as error:
         raise InputError(
             f"Can't make the run folder {error.filename}: {error.strerror}. Choose another --out."
         ) from error
     try:
+        _refuse_used(path, resume)
+        for partial in [*path.glob(f"{PARTIAL}*"), *path.glob(f"{CHECKPOINTS}/{PARTIAL}*")]:
+            partial.unlink()
         yield RunFolder(path)
     finally:
-        if is_ours and path.is_dir() and not any(path.iterdir()):
-            path.rmdir()
+        if path.is_dir() and not _content(path):
+            (path / LOCK).unlink(missing_ok=True)
+            if is_ours:
+                path.rmdir()
+        lock.release()
+
+
+def _content(path: Path) -> list[str]:
+    return [each.name for each in path.iterdir() if each.name != LOCK and not each.name.startswith(PARTIAL)]
+
+
+def _refuse_used(path: Path, resume: bool) -> None:
+    content = _content(path)
+    if content and not (resume and is_run(path)):
+        remedy = "Choose another --out" + ", or add --resume" * is_run(path)
+        raise InputError(f"{path} is not empty, and a run never overwrites. {remedy}.")
+
+
+def is_run(path: Path) -> bool:
+    """A `config.toml` alone may be the user's own."""
+    return (path / CONFIG).is_file() and any((path / name).exists() for name in (LOCK, METRICS, CHECKPOINTS))
 
 
 def _next_free(label: str) -> Path:

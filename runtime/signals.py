@@ -5,22 +5,58 @@ import signal
 import threading
 from collections.abc import Iterator
 
+GRACE_SECONDS = 14  # After a signal, until a checkpoint that is not done is given up.
+
 
 class Ending:
-    """The first signal interrupts the work. After it, or after `shield`, saving and cleaning up go on."""
+    """The first signal interrupts the work, at once or, while it is `deferred`, where that does no harm.
+
+    Saving and cleaning up then go on. What is `deferred` is interrupted once more when the grace is over.
+    """
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self._shielded = False
+        self._is_deferred = self._is_shielded = self._is_overdue = False
+        self.timer = threading.Timer(GRACE_SECONDS, self._expire)
 
     def shield(self) -> None:
-        self._shielded = True
+        self._is_shielded = True
 
     def handle(self, number: int, _: object) -> None:
-        self.signal = self.signal or number
-        if not self._shielded:
+        if self.signal is None:
+            self.signal = number
+            self.timer.start()
+        if self._is_overdue and self._is_deferred:
+            self._is_overdue = False
+            raise KeyboardInterrupt
+        if not self._is_deferred:
+            self.check()
+
+    def check(self) -> None:
+        if self.signal and not self._is_shielded:
             self.shield()
             raise KeyboardInterrupt  # The one exception that gets through a wait inside Ray.
+
+    def deferred(self) -> contextlib.AbstractContextManager[None]:
+        return self._deferring(True)
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        with self._deferring(False):
+            self.check()
+            yield
+
+    @contextlib.contextmanager
+    def _deferring(self, is_deferred: bool) -> Iterator[None]:
+        before, self._is_deferred = self._is_deferred, is_deferred
+        try:
+            yield
+        finally:
+            self._is_deferred = before
+
+    def _expire(self) -> None:
+        self._is_overdue = True
+        signal.pthread_kill(threading.main_thread().ident or 0, self.signal or 0)
 
 
 @contextlib.contextmanager
@@ -32,6 +68,7 @@ def orderly_ending() -> Iterator[Ending]:
     try:
         yield ending
     finally:
+        ending.timer.cancel()
         for number, handler in before.items():
             signal.signal(number, handler)
         if ending.signal == signal.SIGTERM:

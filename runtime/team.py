@@ -1,104 +1,216 @@
-"""A run's actors, buffer and learner, and the rounds that they go through."""
+"""A run's learner, buffer and actors, and the rounds that they go through. It lasts until a part is lost."""
 
-import contextlib
 import dataclasses
+import functools
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from callboard.actors.actor import Collected
 from callboard.core import wire
-from callboard.core.experiment import shares
-from callboard.core.interfaces import Compilation
+from callboard.core.messages import LaneState, Priorities
 from callboard.replay import sizes
 from callboard.runtime.buffer_process import BufferProcess
-from callboard.runtime.hosts import Pending, results
-from callboard.runtime.planning import Plan
-from callboard.runtime.processes import ActorProcess, Collected, LearnerProcess
-from callboard.runtime.seating import Seats
+from callboard.runtime.checkpoints import Checkpoint, Checkpoints, Stored
+from callboard.runtime.crew import Crew
+from callboard.runtime.hosts import Pending, Process, Reply, Seat, results
+from callboard.runtime.pacing import Free, Lockstep, Takings, Ticket
+from callboard.runtime.processes import Learned, LearnerProcess, Started
+from callboard.runtime.stage import Stage
+
+# Rounds that the learner has at a time. One is sampled while the one before it trains, so it gets the
+# priorities from this many rounds back.
+DEPTH = 2
 
 
 @dataclass(frozen=True)
 class Standing:
-    """Where a run stands after a round. `collected` and `metrics` are that round's alone."""
+    """Where a run stands after some rounds. `collected` and `metrics` are the last one's alone."""
 
+    rounds: int
     steps: int
     updates: int
     progress: int  # Towards the task's length: steps, or with a dataset the batches handed out.
     weights: wire.Frame
-    collected: list[Collected]
-    metrics: dict[str, float]
+    collected: list[Collected] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Lesson:
+    """A round that the learner has been given."""
+
+    call: Pending
+    steps: int
+    length: int
+    tickets: list[Ticket]
+    lag: int
 
 
 class Team:
-    def __init__(self, seats: Seats, plan: Plan) -> None:
-        """With a dataset, the actors' seats go to evaluation. The learner reserves a CPU if one is left."""
-        self.plan, self.task, self.spec = plan, plan.task, plan.algorithm.buffer(plan.task)
-        host, self.device = seats.host, seats.device
-        self.learner = host.start(
-            LearnerProcess, cpus=int(host.cpus() > seats.actors), gpus=int(self.device == "cuda")
-        )
-        self.actors = [
-            host.start(ActorProcess, cpus=1) for _ in range(0 if self.task.demonstrations else seats.actors)
-        ]
-        memory = sizes.shard_bytes(self.spec, self.task)
-        self.shards = [
-            host.start(BufferProcess, cpus=0, memory=memory, threads=BufferProcess.THREADS)
-            for _ in range(self.spec.shards)
-        ]
-        self.is_calm = False
+    """The driver hands out tickets, and tells the buffer which of them make a round. No data passes it."""
 
-    def start(self) -> None:
-        algorithm, task, shards = self.plan.algorithm, self.task, self.shards
-        bare = dataclasses.replace(task, encoder=None, initial=None)  # Either would load torch.
-        starting = [shard.call("start", self.spec, bare, index) for index, shard in enumerate(shards)]
-        acting = [
-            actor.call("start", shards, algorithm, self.plan.source, task, lanes)
-            for actor, lanes in zip(self.actors, shares(task.lanes(), len(self.actors)), strict=True)
-        ]
-        results(shards, starting)
-        learning = self.learner.call("start", shards, algorithm, task, self.device)
-        while self.plan.blocks:
-            shards[0].result(shards[0].call("add", [wire.encode(self.plan.blocks.pop())]))
-        machines = results(self.actors, acting)
-        self.actors_alike = all(machine == machines[0] for machine in machines)
-        self.compilation: Compilation = self.learner.result(learning)
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.plan, self.task, self.host = stage, stage.plan, stage.plan.task, stage.seats.host
+        self.spec = self.plan.algorithm.buffer(self.task)
+        self.lessons: deque[Lesson] = deque()
+        self.services: list[Process] = []
+        self.crew: Crew | None = None
+        self.is_steady = False  # Whether its state could be saved, once the learner has caught up.
+
+    def start(self, checkpoint: Checkpoint | None, store: Checkpoints) -> Started:
+        saved = checkpoint.state["team"] if checkpoint else {}
+        round, steps, updates, progress = saved.get("standing", (0, 0, 0, 0))
+        self._seat()
+        self.pacing = (Free if self.task.max_lag else Lockstep)(self.task, len(self.shards), round)
+        self.states: dict[int, LaneState] = saved.get("lanes", {})
+        bare = dataclasses.replace(self.task, encoder=None, initial=None)  # Either would load torch.
+        starting = [shard.call("start", self.spec, bare, i, round) for i, shard in enumerate(self.shards)]
+        device = self.stage.placement.device if self.stage.seats.has_gpu else "cpu"
+        learning = self.learner.call(
+            "start", self.shards, self.plan.algorithm, self.task, device, saved.get("learner")
+        )
+        self.host.await_seats(self.services)  # Before the actors take all CPUs.
+        self.crew = Crew(self.stage, self.shards, self.pacing, round, self.states)
+        results(self.shards, starting)
+        for block in self.plan.take_blocks():
+            self.shards[0].result(self.shards[0].call("fill", wire.encode(block)))
+        self.stored = checkpoint.shards if checkpoint else [Stored(0, []) for _ in self.shards]
+        for shard, stored in zip(self.shards, self.stored, strict=True):
+            for name, _ in stored.pieces:
+                shard.result(shard.call("restore", store.read_piece(name)))
+        started: Started = self.learner.result(learning)
+
+        self.frames: dict[int, wire.Frame] = saved.get("versions") or {0: started.weights.copy()}
+        self.versions = {version: self.host.share(frame) for version, frame in self.frames.items()}
+        self.priorities = {
+            r: [Priorities(*each) for each in some] for r, some in saved.get("priorities", {}).items()
+        }
+        self.standing = Standing(round, steps, updates, progress, self.frames[round])
+        self.length, self.is_steady = sizes.round_length(self.spec, self.task), True
+        return started
 
     def rounds(self) -> Iterator[Standing]:
-        """The standing at the start, and after each round until the run has its length.
+        """The standing after each round, until the run has its length."""
+        assert self.crew
+        while self.standing.progress < self.task.steps:
+            self.stage.ending.check()
+            while len(self.lessons) < DEPTH and self._left() > 0 and (takings := self.pacing.admit()):
+                self._teach(takings)
+                self.crew.reconsider()
+            rounds = self.standing.rounds + len(self.lessons) + -(-max(self._left(), 0) // self.length)
+            self.crew.supply(self.versions, rounds)
+            for tag, reply in self.host.replies():
+                if not isinstance(tag, Lesson):
+                    tag(reply)
+                elif self.lessons and tag is self.lessons[0]:
+                    standing = self._finish(reply)
+                    self.crew.supply(self.versions, rounds)
+                    yield standing
 
-        Round k acts with version k − lag, and makes version k + 1. Calls are queued ahead with the pending
-        weights as an argument, so no process waits for the driver, and nothing learned depends on timing.
-        """
-        lag, first = self.task.lag, self.learner.call("first_version")
-        versions = deque([first] * (lag + 1), maxlen=lag + 1)
-        queued: deque[tuple[list[Pending], Pending]] = deque()
-        round = steps = updates = progress = 0
-        length = sizes.round_length(self.spec, self.task)
-        yield Standing(0, 0, 0, self.learner.result(first).frame.copy(), [], {})
-        while progress < self.task.steps:
-            while len(queued) < lag + 2 and progress + len(queued) * length < self.task.steps:
-                acting = [actor.call("collect", round, versions[0]) for actor in self.actors]
-                versions.append(self.learner.call("update", round))
-                queued.append((acting, versions[-1]))
-                round += 1
-            acting, learning = queued.popleft()
-            collected = results(
-                self.actors, acting
-            )  # First, since the learner would wait for a failed actor.
-            frame, done = self.learner.result(learning)
-            if collected:
-                length = sum(each.steps for each in collected)  # It is also the guess at the next round's.
-                steps += length
-            updates, progress = updates + done.updates, progress + length
-            self.is_calm = progress >= self.task.steps
-            yield Standing(steps, updates, progress, frame.copy(), collected, done.metrics)
+    def catch_up(self) -> Iterator[Standing]:
+        """The rounds that the learner has already. They need no actor."""
+        while self.lessons:
+            yield self._finish(functools.partial(self.learner.result, self.lessons[0].call))
 
-    def close(self) -> None:
-        """Close the environments. Without a learner, the calls that are queued before that fail at once."""
-        self.learner.kill()
-        calls = [actor.call("close") for actor in self.actors]
-        if self.is_calm:
-            results(self.actors, calls)
-        for actor, call in zip(self.actors, calls, strict=True):
-            with contextlib.suppress(Exception):  # The first fault is the one to report.
-                actor.has_ended(call)
+    def checkpoint(self, store: Checkpoints, beside: dict[str, Any]) -> None:
+        """Once the learner has caught up. What the actors bring meanwhile is not part of it."""
+        learner, stored = self.learner.call("save"), []
+        for shard, (since, earlier) in zip(self.shards, self.stored, strict=True):
+            held = shard.result(shard.call("save", since))
+            pieces, following = [each for each in earlier if each[1] > held.start], shard.call("next_piece")
+            while piece := shard.result(following):
+                following = shard.call("next_piece")
+                try:
+                    pieces.append((store.write_piece(piece[0]), piece[1]))
+                except BaseException:
+                    shard.result(following)  # It must not run beside the next round.
+                    raise
+            stored.append(Stored(held.stop, pieces))
+        standing = self.standing
+        own = {
+            "standing": (standing.rounds, standing.steps, standing.updates, standing.progress),
+            "versions": self.frames,
+            "priorities": self.priorities,
+            "lanes": self.states,
+            "learner": self.learner.result(learner),
+        }
+        store.write(standing.rounds, Checkpoint({"team": own, **beside}, stored))
+        self.stored = stored
+
+    def close(self, for_good: bool) -> None:
+        is_calm = self.is_steady and self.standing.progress >= self.task.steps and not self.task.max_lag
+        if self.crew:
+            self.crew.close(patiently=is_calm)
+            if not for_good:
+                self.host.end([member.process for member in self.crew.members])
+        self.host.end(self.services)
+
+    def _seat(self) -> None:
+        """The learner reserves a CPU, unless that would leave the actors none or make it wait."""
+        placement, gpus = self.stage.placement, int(self.stage.seats.has_gpu)
+        fitting = [node for node in self.host.nodes(placement.learner_on) if node.get("GPU", 0) >= gpus]
+        cpus = int(self.host.cpus() > 1 and any(node.get("CPU", 0) >= 1 for node in fitting))
+        # Ray scatters processes that ask for nothing. One byte keeps them near the driver, where that fits.
+        self.learner = self.host.start(
+            LearnerProcess, Seat("the learner", cpus, gpus, 1, placement.learner_on)
+        )
+        memory = max(sizes.shard_bytes(self.spec, self.task), 1)
+        seat = Seat("a buffer", memory=memory, on=placement.buffers_on, threads=BufferProcess.THREADS)
+        self.shards = [self.host.start(BufferProcess, seat) for _ in range(self.spec.shards)]
+        self.services = [self.learner, *self.shards]
+
+    def _left(self) -> int:
+        return self.task.steps - self.standing.progress - sum(lesson.length for lesson in self.lessons)
+
+    def _teach(self, takings: Takings) -> None:
+        assert self.crew
+        round = self.standing.rounds + len(self.lessons)
+        rest = self.crew.cancelled, self.priorities.pop(round - DEPTH, [])
+        self.crew.cancelled, method = [], "settle" if len(self.shards) > 1 else "settle_and_open"
+        replies = [
+            shard.call(method, round, [(ticket.number, envs) for ticket, envs in taken], *rest)
+            for shard, taken in zip(self.shards, takings, strict=True)
+        ]
+        if len(self.shards) > 1:
+            replies = [shard.call("open", *replies) for shard in self.shards]
+        parts = [part for taken in takings for part in taken]
+        steps = sum(ticket.steps[env] for ticket, envs in parts for env in envs)
+        self.length = steps or self.length  # It is also the guess at the next round's.
+        lesson = Lesson(
+            self.learner.call("update", round, *replies),
+            steps,
+            min(self.length, self._left()) if self.task.demonstrations else steps,
+            sorted({ticket for ticket, _ in parts}, key=lambda ticket: ticket.number),
+            max((round - ticket.version for ticket, _ in parts), default=0),
+        )
+        self.lessons.append(lesson)
+        self.host.expect(self.learner, lesson.call, lesson)
+
+    def _finish(self, reply: Reply) -> Standing:
+        self.is_steady = False
+        learned: Learned = reply()
+        lesson, before, collected = self.lessons.popleft(), self.standing, []
+        for ticket in lesson.tickets:
+            if ticket.collected:  # With free pacing, two rounds may share a ticket. It counts for the first.
+                collected.append(ticket.collected)
+                self.states |= {
+                    start: each for start, each in ticket.states.items() if start < self.task.envs
+                }
+                ticket.collected = None
+        version, frame = before.rounds + 1, learned.weights.copy()
+        self.frames[version], self.versions[version] = frame, self.host.share(frame)
+        for kept in (self.frames, self.versions):
+            kept.pop(version - self.task.lag - 1, None)
+        self.priorities[before.rounds] = [
+            Priorities(*(a.copy() for a in each)) for each in learned.priorities
+        ]
+        counts = (
+            before.steps + lesson.steps,
+            before.updates + learned.updates,
+            before.progress + lesson.length,
+        )
+        metrics = learned.metrics | ({"policy_lag": lesson.lag} if lesson.tickets else {})
+        self.standing, self.is_steady = Standing(version, *counts, frame, collected, metrics), True
+        return self.standing

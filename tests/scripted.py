@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import callboard
 from callboard.actors import sources
-from callboard.actors.actor import Actor
+from callboard.actors.actor import Actor, Arrival
 from callboard.core.experiment import Experiment
 from callboard.core.messages import Weights
 from callboard.runtime.planning import plan
@@ -108,6 +108,8 @@ class Steady(gymnasium.Env):
         if fault == "deadlock":  # Like compiled code, it gives no signal handler a turn.
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
             time.sleep(600)
+        if fault == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
         if fault == "old step":
             return np.zeros(2), 1.0, False, {}
         if fault == "shape":
@@ -175,6 +177,38 @@ class Quitting(gymnasium.Env):
         return np.zeros(1, np.float32), 4.0 if action else 1.0, bool(action), not action, {}
 
 
+class Drifting(gymnasium.Env):
+    """Its wind builds up over all episodes, so only `get_state` can rebuild it."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self):
+        self.wind, self.place = np.float32(0), np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place[:] = self.np_random.normal()
+        return np.append(self.place, self.wind), {}
+
+    def step(self, action):
+        self.wind += np.float32(0.01)
+        self.place += action + self.wind * self.np_random.normal()
+        return np.append(self.place, self.wind), -abs(self.place.item()), False, False, {}
+
+
+class Restorable(Drifting):
+    def get_state(self):
+        return self.wind, {0: self.place}
+
+    def set_state(self, state):
+        self.wind, self.place = state[0], state[1][0]
+
+
+gymnasium.register("Drifting-v0", Drifting, max_episode_steps=11)
+gymnasium.register("Restorable-v0", Restorable, max_episode_steps=11)
+
+
 def demonstrations(env, act=None, episodes=3):
     """Episodes with one observation more than actions, as lists with an entry for each step."""
     env = gymnasium.make(env) if isinstance(env, str) else env()
@@ -204,10 +238,11 @@ def rounds(env, algorithm, count, **experiment):
     """A learner after `count` synchronous on-policy rounds, one more segment, and what came before."""
     source, task = source_and_task(env, algorithm, **{"envs": 4} | experiment)
     learner = algorithm.learner(task, "cpu")
-    actor = Actor(source, task, algorithm.policy(task), algorithm.buffer(task), task.lanes())
+    actor = Actor(source, task, algorithm.policy(task), algorithm.buffer(task))
+    actor.host([Arrival(lane) for lane in task.lanes()])
     history = []
     for round in range(count + 1):
-        [segment], _ = actor.collect(round, Weights(round, learner.weights()))
+        [segment], _ = actor.collect(task.lanes(), Weights(round, learner.weights()))
         if round < count:
             history.append((segment, learner.update(segment)))
     return learner, segment, history

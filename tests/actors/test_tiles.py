@@ -1,17 +1,14 @@
 import functools
-import zlib
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
 from scripted import Steady, source_and_task
 
 from callboard import PPO, RunError
-from callboard.actors.actor import Actor
+from callboard.actors.actor import Actor, Arrival
 from callboard.core import seeds, wire
 from callboard.core.messages import Segment, Weights
-from callboard.core.spaces import ActionMap
 from callboard.core.specs import RolloutSpec
 from callboard.replay.rollout import join
 
@@ -24,12 +21,14 @@ def collect(env, *, rounds, steps, cuts=(), whole=False, **experiment):
     weights, lanes = Weights(0, PPO().learner(task, "cpu").weights()), task.lanes()
     weights.arrays["head.weight"] *= 100
     shares = [lanes[start:stop] for start, stop in zip((0, *cuts), (*cuts, None), strict=True)]
-    actors = [Actor(source, task, PPO().policy(task), RolloutSpec(steps, whole), share) for share in shares]
+    actors = [Actor(source, task, PPO().policy(task), RolloutSpec(steps, whole)) for _ in shares]
+    for actor, share in zip(actors, shares, strict=True):
+        actor.host([Arrival(lane) for lane in share])
     by_round, episodes = [], []
-    for round in range(rounds):
-        results = [actor.collect(round, weights) for actor in actors]
+    for _ in range(rounds):
+        results = [actor.collect(share, weights) for actor, share in zip(actors, shares, strict=True)]
         by_round.append([wire.decode(wire.encode(s), Segment) for segments, _ in results for s in segments])
-        episodes += [episode for _, ended in results for episode in ended]
+        episodes += [episode for _, collected in results for episode in collected.episodes]
     return by_round, episodes, actors[0].network
 
 
@@ -118,36 +117,6 @@ def test_log_probs_are_those_of_the_actions_taken():
         )
     expected = normal.log_prob(torch.tensor(segment.actions).view(27, 1)).view(9, 3)
     np.testing.assert_allclose(segment.log_probs, expected, atol=1e-5)
-
-
-@pytest.mark.parametrize("rounds", [1, 5])
-def test_a_lane_state_is_enough_to_rebuild_an_environment(rounds):
-    by_round, _, _ = collect("Pendulum-v1", rounds=rounds + 1, steps=90, envs=2)
-    state, following = by_round[-2][0].lanes[1], by_round[-1][0]
-    actions = np.concatenate([segment.actions[:, 1] for [segment] in by_round[:-1]])
-    env = gymnasium.make("Pendulum-v1")
-    if state["environment"] is None:
-        env.reset(seed=seeds.environment_seed(0, 1))
-    else:
-        env.unwrapped.np_random.bit_generator.state = state["environment"]
-        env.reset()
-    to_environment = ActionMap(source_and_task("Pendulum-v1")[1].spaces.action)
-    steps = [env.step(action) for action in to_environment(actions[-state["episode_lengths"][0] :])]
-    assert zlib.crc32(steps[-1][0].tobytes()) == state["checksum"]
-    assert sum(step[1] for step in steps) == pytest.approx(state["episode_returns"][0])
-    noise = np.random.default_rng()
-    noise.bit_generator.state = state["noise"]
-    densities = -0.5 * noise.standard_normal(90) ** 2 - 0.5 * np.log(2 * np.pi)
-    np.testing.assert_allclose(following.log_probs[:, 1], densities, atol=1e-4)
-
-
-def test_a_lane_state_is_enough_to_restore_native_cartpole():
-    ([before], [after]), _, _ = collect("CartPole-v1", rounds=2, steps=40, envs=6)
-    env, state = gymnasium.make_vec("CartPole-v1", 6), before.lanes[0]["environment"]
-    vars(env).update({name: array.copy() for name, array in state["arrays"].items()})
-    env.np_random.bit_generator.state = state["generator"]
-    assert after.terminated.any()
-    np.testing.assert_array_equal([env.step(a[:, 0])[0] for a in after.actions], after.observations[0][1:])
 
 
 @pytest.mark.parametrize(

@@ -6,26 +6,24 @@ from hypothesis.extra import numpy as npst
 
 from callboard.core import wire
 from callboard.core.errors import RunError
-from callboard.core.messages import Segment, Weights
+from callboard.core.messages import STEP_FIELDS, Segment, Weights
 
 dtypes = (
     npst.boolean_dtypes() | npst.integer_dtypes() | npst.unsigned_integer_dtypes() | npst.floating_dtypes()
 )
 plain = npst.arrays(dtypes, npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3))
 arrays = plain | plain.map(np.transpose) | plain.filter(np.ndim).map(lambda array: array[::-2])
-lanes = st.fixed_dictionaries(
-    {
-        "noise": st.integers(0, 2**32).map(lambda seed: np.random.PCG64(seed).state),
-        "environment": st.none() | st.dictionaries(st.sampled_from(["state", "steps"]), arrays),
-        "episode_returns": st.lists(st.floats(), max_size=2),
-    }
-)
 segments = st.builds(
     Segment,
-    **dict.fromkeys(["round", "version", "first_env"], st.integers(0, 2**70)),
-    **dict.fromkeys(["actions", "log_probs", "rewards", "terminated", "truncated", "valid"], arrays),
+    version=st.integers(0, 2**70),
+    envs=st.lists(st.integers(0, 2**20), max_size=3),
+    **dict.fromkeys(["follows", *STEP_FIELDS], arrays),
     **dict.fromkeys(["observations", "final_observations"], st.lists(arrays, max_size=2)),
-    lanes=st.lists(lanes, max_size=2),
+)
+states = st.recursive(
+    st.none() | st.floats() | st.floats(width=32).map(np.float32) | st.integers() | st.binary() | arrays,
+    lambda parts: st.lists(parts) | st.tuples(parts, parts) | st.dictionaries(st.integers(0, 9), parts),
+    max_leaves=6,
 )
 
 
@@ -34,7 +32,12 @@ def bits(value):
         return value.dtype, value.shape, value.tobytes()
     if isinstance(value, dict):
         return {key: bits(item) for key, item in value.items()}
-    return [bits(item) for item in value] if isinstance(value, list) else repr(value)
+    return type(value)(map(bits, value)) if isinstance(value, list | tuple) else repr(value)
+
+
+@given(states)
+def test_a_state_keeps_its_tuples_scalars_and_keys(state):
+    assert bits(wire.unpack(wire.pack(state))) == bits(state)
 
 
 @given(segments)

@@ -6,28 +6,40 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard.core.messages import Segment
-from callboard.replay.rollout import RolloutBuffer
+from callboard.replay.rollout import Staging
 
 LABELS = np.arange(18).reshape(3, 6)
 
 
-def segment(round, start, stop):
+def segment(envs, offset=0):
     """Every cell holds its own label, and each multiple of four is truncated."""
-    cells = LABELS[:, start:stop] + 100 * round
+    cells = LABELS[:, envs] + offset
     cut = cells % 4 == 0
-    return Segment(round, 0, start, [cells], cells, cells, cells, ~cut, cut, cut, [cells[cut]], [])
+    return Segment(0, envs, cut[0], [cells], cells, cells, cells, ~cut, cut, cut, [cells[cut]])
 
 
-@given(st.permutations([(round, *envs) for round in (0, 1) for envs in ((0, 1), (1, 4), (4, 6))] * 2))
-def test_neither_the_order_of_arrival_nor_a_repeat_changes_a_batch(arrivals):
-    buffer, batches = RolloutBuffer(envs=6), []
-    for arrival in arrivals:
-        buffer.add(segment(*arrival))
-        while buffer.settle(len(batches)):
-            batches.append(buffer.take()[0])
-    assert [batch.rewards.tolist() for batch in batches] == [LABELS.tolist(), (LABELS + 100).tolist()]
-    assert batches[0].final_observations[0].tolist() == [0, 4, 8, 12, 16]
-    assert not any(buffer.staged.values())
+@given(st.permutations(range(6)), st.permutations(range(3)))
+def test_a_round_is_what_its_roster_names_however_it_was_split_and_whoever_came_first(envs, order):
+    staging, roster = (
+        Staging(),
+        list(enumerate(sorted(envs[start:stop]) for start, stop in ((0, 1), (1, 4), (4, 6)))),
+    )
+    staging.cancel([7])
+    for ticket in order:
+        staging.add(ticket, [segment(roster[ticket][1])])
+        staging.add(7, [segment(roster[ticket][1], offset=100)])  # From an actor that has been replaced.
+    batch = staging.take(roster)
+    assert batch.rewards.tolist() == LABELS.tolist()
+    assert batch.final_observations[0].tolist() == [0, 4, 8, 12, 16]
+    assert not staging.waiting
+
+
+def test_what_a_round_leaves_of_a_ticket_waits_for_the_next():
+    staging = Staging()
+    staging.add(0, [segment([0, 1, 2]), segment([4])])
+    assert staging.take([(0, [0, 2])]).final_observations[0].tolist() == [0, 8, 12]
+    assert staging.take([(0, [1, 4])]).final_observations[0].tolist() == [4, 16]
+    assert not staging.waiting
 
 
 def test_the_buffer_s_process_loads_neither_torch_nor_gymnasium():

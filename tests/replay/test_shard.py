@@ -1,3 +1,4 @@
+import copy
 import tracemalloc
 
 import gymnasium
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scripted import source_and_task
 
+from callboard.core import wire
 from callboard.core.experiment import Task, shares
 from callboard.core.messages import Priorities, Segment
 from callboard.core.spaces import Spaces
@@ -21,7 +23,7 @@ class World:
     """Random steps of `envs` environments, fed to a replay service and also kept in plain lists.
 
     An action names its step. Observations are stacks of `shape[0]` frames, which start padded in any of
-    the usual ways, and now and then jump when `jumps` is set.
+    the usual ways, and with `jumps` now and then jump, or are cut off between two rounds.
     """
 
     def __init__(self, seed=0, envs=3, shape=(3, 2), axis=0, ending=0.2, jumps=True, **spec):
@@ -41,7 +43,7 @@ class World:
         }
         self.spec = ReplaySpec(**defaults | spec)
         self.shards = [ReplayShard(self.spec, self.task, index) for index in range(self.spec.shards)]
-        self.now, self.rows, self.round = [self.start() for _ in range(envs)], [], 0
+        self.now, self.rows = [self.start() for _ in range(envs)], []
 
     def shown(self, stack):
         return np.moveaxis(stack, 0, self.axis or 0)
@@ -64,7 +66,9 @@ class World:
 
     def play(self, priorities=()):
         """One round, and all that the service hands out in it."""
-        first = len(self.rows)
+        first, follows = len(self.rows), self.rng.random(self.envs) >= 0.2 * self.jumps
+        for n in np.flatnonzero(~follows) if self.rows else ():
+            self.now[n], self.rows[-1][n]["end"] = self.start(), self.rows[-1][n]["end"] or 2
         for _ in range(self.spec.steps):
             self.rows.append([self.step(n) for n in range(self.envs)])
         rows = self.rows[first:]
@@ -76,24 +80,10 @@ class World:
         finals = [self.shown(cell["after"]) for row in rows for cell in row if cell["end"] == 2]
         finals = np.array(finals, np.uint8).reshape(-1, *observations.shape[2:])
         names = (first * self.envs + np.arange(rewards.size)).reshape(*rewards.shape, 1)
-        segment = Segment(
-            self.round,
-            0,
-            0,
-            [observations],
-            names,
-            rewards,
-            rewards,
-            ends == 1,
-            ends == 2,
-            valid,
-            [finals],
-            [],
-        )
-        for shard, envs in zip(self.shards, shares(range(self.envs), len(self.shards)), strict=True):
-            shard.add(segment.of(envs))
-        censuses = [shard.settle(self.round, priorities) for shard in self.shards]
-        self.round += 1
+        columns = names, rewards, rewards, ends == 1, ends == 2, valid
+        segment = Segment(0, list(range(self.envs)), follows, [observations], *columns, [finals])
+        parts = [segment.of(envs) for envs in shares(range(self.envs), len(self.shards))]
+        censuses = [shard.settle(part, priorities) for shard, part in zip(self.shards, parts, strict=True)]
         replies, is_last = [], False
         while not is_last:
             parts, [is_last, *_] = zip(*(shard.take(censuses) for shard in self.shards), strict=True)
@@ -128,6 +118,38 @@ def test_each_sample_is_the_slow_formula_s_window(seed, layout, n_step, shards, 
             else:
                 assert batch.discounts[index] == 0.5 ** len(window)
                 assert (batch.next_observations[0][index] == world.shown(window[-1]["after"])).all()
+
+
+@given(
+    st.integers(0, 2**32),
+    st.sampled_from([((3, 2), 0), ((2, 2), None)]),
+    st.sampled_from([0, 0.6]),
+    st.integers(1, 30),
+    st.lists(st.integers(0, 5), min_size=1, max_size=6),
+)
+def test_the_pieces_of_any_series_of_checkpoints_restore_the_shard(seed, layout, exponent, piece, gaps):
+    world = World(seed, 3, *layout, n_step=3, steps=2, capacity=21, priority_exponent=exponent)
+    [shard], pieces, since, priorities = world.shards, [], 0, []
+    shard.piece = piece
+    for gap in gaps:
+        for _ in range(gap):
+            [batch] = world.play(priorities)
+            priorities = (
+                [Priorities(batch.ids, 1 + world.rng.random(len(batch.ids)))] if len(batch.ids) else []
+            )
+        pieces = [each for each in pieces if each[1] > shard.held().start]
+        new = [(wire.pack(each.content), each.until) for each in shard.save(since)]
+        assert sum(until > 0 for _, until in new) <= -(-min(gap * 6 + 3, 21) // piece)
+        pieces, since = pieces + new, shard.held().stop
+    twin = copy.deepcopy(world)
+    twin.shards = [ReplayShard(world.spec, world.task, 0)]
+    for frame, _ in pieces:
+        twin.shards[0].restore(wire.unpack(frame))
+    for _ in range(5):
+        assert (
+            wire.encode(twin.play(priorities)[0]).tobytes()
+            == wire.encode(world.play(priorities)[0]).tobytes()
+        )
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3])

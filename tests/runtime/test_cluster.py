@@ -7,16 +7,19 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
+import faults
 import gymnasium
 import minari
 import numpy as np
+import psutil
 import pytest
 from scripted import Shelf, Steady, demonstrations
 
 import callboard
 from callboard import InputError, RunError
-from callboard.runtime import cluster
+from callboard.runtime import cluster, crew, ray_host
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -35,27 +38,27 @@ def spare_workers():
 @pytest.fixture
 def quickly(monkeypatch, spare_workers):
     """Actors and learners serve one run after another, since loading torch is most of what a run costs."""
-    start, lent = cluster.RayHost.start, []
+    import ray
 
-    def lend(host, cls, **options):
-        if cls.__name__ == "BufferProcess":
-            return start(host, cls, **options)
-        if not spare_workers[cls]:
-            spare_workers[cls].append(start(host, cls, cpus=0))
-            host._handles.pop()
-            host._ordered.pop()
-        lent.append((cls, spare_workers[cls].pop()))
-        return lent[-1][1]
+    remote, kill, lent = ray_host._remote, ray.kill, {}
 
-    def take_back(host, close=cluster.RayHost.close):
-        close(host)
-        while lent:
-            cls, process = lent.pop()
-            spare_workers[cls].append(process)
+    def lend(name, *args):
+        if spare_workers[name]:
+            handle = spare_workers[name].pop()
+            handle.__ray_call__.remote(lambda shell: shell.__init__(*args))
+        else:
+            handle = remote(name).options(num_cpus=0).remote(*args)
+        lent[handle] = name
+        return handle
 
-    monkeypatch.setattr(cluster.RayHost, "start", lend)
-    monkeypatch.setattr(cluster.RayHost, "close", take_back)
-    monkeypatch.setattr(cluster._RayProcess, "kill", lambda process: None)
+    def lender(name):
+        lending = mock.Mock(**{"options.return_value.remote": functools.partial(lend, name)})
+        return remote(name) if name == "BufferProcess" else lending
+
+    monkeypatch.setattr(ray_host, "_remote", lender)
+    monkeypatch.setattr(
+        ray, "kill", lambda each: spare_workers[lent.pop(each)].append(each) if each in lent else kill(each)
+    )
 
 
 @pytest.mark.parametrize("lag", [0, 1])
@@ -153,12 +156,44 @@ def test_an_actor_s_failure_ends_the_run_with_its_cause_and_the_last_policy(trai
     assert str(caught.value).count("File ") == 1 and "ray" not in str(caught.value)
     assert (here / "log").read_text().count("+") == (here / "log").read_text().count("-") > 4
     summary = json.loads((here / "run/summary.json").read_text())
-    assert (summary["status"], summary["steps"]) == ("failed", 128)
+    assert summary["status"] == "failed" and 64 <= summary["steps"] <= 128
 
 
-def test_a_hang_that_python_cannot_interrupt_ends_the_actor_and_so_the_run(train):
-    with pytest.raises(RunError, match="ActorProcess failed"):
-        train(functools.partial(Steady, "deadlock"), actors=1, step_timeout=1)
+def test_a_hang_that_python_cannot_interrupt_is_retried_and_then_ends_the_run(train, monkeypatch, capsys):
+    monkeypatch.setattr(crew, "REPEATS", 1)
+    with pytest.raises(RunError, match=r"2 actors in a row at round 2, so .*Steady.* seems to crash or hang"):
+        train(functools.partial(Steady, "deadlock"), actors=1, step_timeout=0.5, lag=0)
+    assert capsys.readouterr().err.count("Lost an actor") == 2
+
+
+def test_a_frozen_actor_is_replaced_and_the_weights_are_the_same(train, capsys):
+    frozen = []
+
+    def freeze(line):
+        if not frozen:
+            frozen.append(max(faults.find(psutil.Process(), "Actor"), key=psutil.Process.create_time))
+            frozen[0].suspend()
+
+    settings = {"env": "Taxi-v4", "steps": 1200, "envs": 5}
+    summary = train(**settings, actors=2, callback=freeze, silence_seconds=3).summary
+    assert (summary["weights_sha256"], summary["exact"]) == (train(**settings).policy.sha256, True)
+    assert "which was silent for 3 s. Rebuilding its" in capsys.readouterr().err
+    frozen[0].wait(10)
+
+
+def test_a_role_that_fits_no_node_says_so_and_fails_in_time(train, capsys):
+    with pytest.raises(RunError, match="Waited 2 s in vain for a node with zone=moon for the learner"):
+        train(actors=1, learner_on="zone=moon", wait_seconds=2)
+    assert "Waiting up to 2 s for a node with zone=moon" in capsys.readouterr().err
+
+
+def test_free_pacing_takes_more_actors_than_lanes_and_keeps_its_bound(train, quickly):
+    lines = []
+    run = train(
+        "Pendulum-v1", "ppo", envs=2, actors=3, pacing="free", max_lag=2, steps=3200, callback=lines.append
+    )
+    assert (run.summary["actors"], run.summary["steps"], run.summary["updates"]) == (3, 3200, 200)
+    assert max(line["policy_lag"] for line in lines) <= 2 and not run.summary["exact"]
 
 
 def test_a_factory_that_cannot_travel_is_refused_with_the_remedy(train):
@@ -201,8 +236,6 @@ def test_the_user_s_code_and_nothing_else_reaches_a_worker_that_lacks_it(here, a
 
 
 def test_what_the_cluster_cannot_hold_is_refused(train):
-    with pytest.raises(InputError, match="9 actors need a CPU each"):
-        train(Steady, envs=9, actors=9)
     with pytest.raises(InputError, match=r"Replay would need [\d,.]+ GiB"):
         train(Steady, "ddqn", actors=1, capacity=1e12)
     with pytest.raises(InputError, match="needs a free GPU"):

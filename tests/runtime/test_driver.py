@@ -15,12 +15,12 @@ from callboard.replay.rollout import RolloutBuffer
 
 @pytest.mark.parametrize("lag", [0, 1, 3])
 def test_round_k_acts_with_version_k_minus_lag_and_no_round_is_wasted(train, monkeypatch, lag):
-    seen, add = [], RolloutBuffer.add
+    seen, settle = [], RolloutBuffer.settle
     monkeypatch.setattr(
-        RolloutBuffer, "add", lambda self, s: seen.append((s.round, s.version)) or add(self, s)
+        RolloutBuffer, "settle", lambda self, s, p: seen.append(s.version) or settle(self, s, p)
     )
     summary = train(Steady, lag=lag, steps=6 * 64 - 5, minibatch_size=16).summary
-    assert seen == [(round, max(round - lag, 0)) for round in range(6)]
+    assert seen == [max(round - lag, 0) for round in range(6)]
     assert (summary["steps"], summary["updates"]) == (6 * 64, 6 * 2 * 4)
 
 
@@ -34,7 +34,7 @@ def test_autoreset_steps_are_not_counted(train):
 
 def test_the_run_folder_holds_what_repeats_the_run(train):
     run = train("Pendulum-v1", seed=3, hidden=[5], learning_rate=0.0123)
-    names = {"config.toml", "metrics.jsonl", "summary.json", "policy.safetensors"}
+    names = {"config.toml", "metrics.jsonl", "summary.json", "policy.safetensors", "checkpoints", ".lock"}
     assert {path.name for path in run.folder.iterdir()} == names
     assert json.loads((run.folder / "summary.json").read_text()) == run.summary
     last = json.loads((run.folder / "metrics.jsonl").read_text().splitlines()[-1])
@@ -48,11 +48,11 @@ def test_the_run_folder_holds_what_repeats_the_run(train):
 
 def test_a_run_never_overwrites(train, here):
     folder = train().folder
-    before = {path: path.read_bytes() for path in folder.iterdir()}
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
     for out in (folder, folder / "config.toml"):
         with pytest.raises(InputError, match="Choose another --out"):
             train(out=out, seed=1)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
 
 
 def test_an_environment_that_ignores_its_seed_makes_the_run_inexact(train, capsys):

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -11,11 +12,13 @@ import sys
 import time
 import urllib.request
 
+import faults
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import callboard
+from callboard.runtime.checkpoints import Checkpoints
 
 
 def wait_for(condition, seconds=90):
@@ -108,13 +111,25 @@ def test_a_signal_saves_the_policy_and_leaves_no_process(start, here, flags, sen
     wait_for((here / "run/metrics.jsonl").exists)
     children = driver.children(recursive=True)
     send(driver.pid, number)
-    _, errors = driver.communicate(timeout=60)
+    _, errors = driver.communicate(timeout=20)
     assert driver.returncode == 128 + number
     assert "Saved the policy" in errors and "Traceback" not in errors and "SIGTERM received" not in errors
     wait_for(lambda: not alive(children), seconds=2)
     summary = json.loads((here / "run/summary.json").read_text())
     assert summary["status"] == "interrupted" and summary["updates"] > 0
     assert callboard.load("run").sha256 == summary["weights_sha256"]
+    checkpoint = Checkpoints(here / "run/checkpoints", print).newest()
+    assert checkpoint.state["team"]["standing"][1:3] == (summary["steps"], summary["updates"])
+
+
+def test_a_short_campaign_of_faults_ends_with_the_calm_weights(here):
+    blows = [
+        ("Actor", "any time"),
+        ("Buffer", "a checkpoint"),
+        ("Learner", "recovery"),
+        ("driver", "a checkpoint"),
+    ]
+    assert faults.campaign(here, f"{faults.RUNS['ddqn']} --steps 12000 --no-compile", blows, random.Random(0))
 
 
 def test_a_signal_during_compilation_leaves_no_process_and_no_folder(start, here, monkeypatch):
