@@ -30,6 +30,7 @@ class Collected(NamedTuple):
     infos: list[Sums]
     states: dict[int, LaneState]
     seconds: float
+    bytes: int = 0  # Of the segments and of the weights, on the wire.
 
 
 class Actor:

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,21 @@ from callboard.core.errors import InputError, RunError, users_traceback
 LOOKS = 4  # At a step, within its time limit.
 # Python can't interrupt a hang in compiled code. A worker sets this, to print its stack and exit instead.
 may_exit = False
+_position: Callable[[], str] | None = None  # While an environment has the turn.
+
+
+class Stall:
+    """Lets another thread see for how long this process has been in one step of an environment."""
+
+    def __init__(self) -> None:
+        self.where, self.since = "", 0.0
+
+    def look(self) -> tuple[float, str]:
+        """The seconds are counted from the first look that found it there."""
+        where, now = position() if (position := _position) else "", time.monotonic()
+        if where != self.where or not where:
+            self.where, self.since = where, now
+        return now - self.since, where
 
 
 class Hang(BaseException):
@@ -25,6 +41,8 @@ class Breach(Exception):
 @contextlib.contextmanager
 def named(name: str, timeout: float, where: Callable[[], str]) -> Iterator[None]:
     """`where` says which environment is at which step. While that stays the same, it is not progressing."""
+    global _position
+    before, _position = _position, where
     try:
         with _watched(timeout, where):
             yield
@@ -44,6 +62,8 @@ def named(name: str, timeout: float, where: Callable[[], str]) -> Iterator[None]
                 "Return observation, reward, terminated, truncated and info."
             ) from None
         raise RunError(f"{name} failed {where()}:\n{users_traceback(error)}") from None
+    finally:
+        _position = before
 
 
 @contextlib.contextmanager

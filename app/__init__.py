@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from callboard.runtime.driver import Run as Run
     from callboard.training import resume as resume
     from callboard.training import train as train
+    from callboard.watching import status as status
 
 _HOMES = {
     "DDQN": "learner.ddqn",
@@ -40,6 +41,7 @@ _HOMES = {
     "load": "loading",
     "record": "playing",
     "resume": "training",
+    "status": "watching",
     "train": "training",
 }
 __all__ = list(_HOMES)

@@ -90,6 +90,19 @@ def _sum_up(run: Any) -> None:
                 f", normalised {score['normalised_score']:.1f}" if "normalised_score" in score else ""
             )
             print(f"{which.title()} evaluation, after {score[unit]:,} {unit}: {_in_words(score)}{normalised}")
+    if summary["bottleneck"]:
+        print(summary["advice"])
+
+
+def _status(parser: Parser, argv: Sequence[str]) -> None:
+    """Say how far a run is, whether it is healthy, and what limits it."""
+    from callboard.watching import status
+
+    parser.add_argument("folder", metavar="DIR", help="a run folder")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    settings = parser.parse(argv)
+    found = status(settings["folder"])
+    print(json.dumps(dataclasses.asdict(found)) if "json" in settings else found)
 
 
 def _eval(parser: Parser, argv: Sequence[str]) -> None:
@@ -151,6 +164,7 @@ def _check(parser: Parser, argv: Sequence[str]) -> None:
 COMMANDS = {
     "train": _train,
     "resume": _resume,
+    "status": _status,
     "eval": _eval,
     "check": _check,
     "record": _record,

@@ -13,7 +13,7 @@ from callboard.core.settings import declared, divide, given
 from callboard.learner.initial import inherited_settings
 from callboard.loading import PathLike, load
 from callboard.runtime import driver, planning, resuming, run_folder
-from callboard.runtime.metrics import Metrics
+from callboard.runtime.catalogue import OWN_KEYS
 from callboard.runtime.placement import Cluster, Placement, Recovery
 
 GROUPS = sources.Environment, Experiment, Cluster, Placement, Recovery
@@ -35,7 +35,10 @@ def train(
     """
     is_instance = not isinstance(algorithm, str | type)
     cls = configuration.algorithm_class(type(algorithm) if is_instance else algorithm, GROUPS)
-    metrics = Metrics(cls.metrics)
+    if clashes := sorted(OWN_KEYS.intersection(cls.metrics)):
+        raise InputError(
+            f"{cls.name} reports {clashes[0]}, which every run has. Give its metric another name."
+        )
     typed = (given(algorithm) if is_instance else {}) | settings | ({} if env is None else {"env": env})
     chosen = _beneath(typed, config, cls)
     folder, before = _run_to_resume(chosen), {}
@@ -61,7 +64,7 @@ def train(
     source = None if environment.env is None else sources.find(environment)
     plan = planning.plan(resolved, source, experiment, earlier)
     resuming.refuse_changes(before, plan.config)
-    return driver.train(plan, where, placement, recovery, callback, metrics)
+    return driver.train(plan, where, placement, recovery, callback)
 
 
 def resume(folder: PathLike, *, callback: driver.Callback | None = None, **settings: Any) -> driver.Run:

@@ -26,7 +26,9 @@ def cost():
         time.sleep(3 * INTERVAL)
         lines = job.lines()
     seconds = list(
-        dict.fromkeys(line["checkpoint_seconds"] for line in lines if "checkpoint_seconds" in line)
+        dict.fromkeys(
+            line["checkpoint_duration_seconds"] for line in lines if "checkpoint_duration_seconds" in line
+        )
     )
     rate = statistics.median(line["steps_per_second"] for line in lines[-100:])
     each = ", ".join(f"{one:.2f}" for one in seconds)

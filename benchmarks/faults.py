@@ -186,7 +186,7 @@ def main():
             np.savez(folder / "data.npz", observations=seen, actions=seen[:, :1] - seen[:, 2:])
             expected = calm(folder, flags)
             while left:
-                blows = [(rng.choice(VICTIMS), rng.choice(MOMENTS)) for _ in range(min(left, 9))]
+                blows = [(rng.choice(VICTIMS), rng.choice(MOMENTS)) for _ in range(min(left, 13))]
                 struck = campaign(folder, flags, blows, rng, expected)
                 left -= len(struck)
                 total.update(word for blow in struck for word in (*blow, "all"))

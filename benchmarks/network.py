@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 HEAD = "10.77.0.1"
-APART = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+APART = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
 def ip(*commands, inside=()):
@@ -52,11 +52,12 @@ class Machine:
 
     count = 1
 
-    def __init__(self, command, private, log, environment=None):
+    def __init__(self, command, private, log, environment=None, cwd="/"):
         Machine.count += 1
         self.link, self.address = f"wire{Machine.count}", f"{HEAD[:-1]}{Machine.count}"
-        script = f'mount -t tmpfs none "$0" && read wired && exec {command.format(address=self.address)}'
-        options = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "env": environment, "cwd": "/"}
+        script = f'mount -t tmpfs none "$0" && hostname node{Machine.count} && read wired'
+        script += f" && exec {command.format(address=self.address)}"
+        options = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "env": environment, "cwd": cwd}
         self.root = psutil.Popen([*APART, "sh", "-c", script, private], **options)
         while not self.root.children():
             time.sleep(0.01)

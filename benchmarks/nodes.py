@@ -47,7 +47,7 @@ def rehearse(disk, log):
 
     head = f"ray start --head --node-ip-address={network.HEAD} --num-cpus=0 --include-dashboard=false {SMALL}"
     subprocess.Popen([*head.split(), f"--temp-dir={disk}/ray"], stdout=log, stderr=log)
-    flags = f"{RUN} --steps 45000"
+    flags = f"{RUN} --steps 36000"
     expected = calm(folder("calm"), f"{flags} --env-kwargs seconds=0")
     gpu, roomy, first = (
         node("--num-cpus=1 --num-gpus=1"),
@@ -69,14 +69,11 @@ def rehearse(disk, log):
     )
     expect("pending tasks/actors" in demands(), "The autoscaler has been asked for more actors.", job)
 
-    slow, start, second = job.lines()[-1]["steps_per_second"], time.monotonic(), node()
-    job.until(lambda: job.lines()[-1]["steps_per_second"] > 1.5 * slow)
+    start, second = time.monotonic(), node()
+    says(job, "An actor joined")
+    job.until(lambda: job.lines()[-1]["steps_per_second"] > 220)  # One actor can't pass 200.
     seconds = time.monotonic() - start
-    expect(
-        seconds < JOIN_MARK,
-        f"A new node has sped the run up {seconds:.1f} s after its `ray start` began.",
-        job,
-    )
+    print(f"A new node has sped the run up {seconds:.1f} s after its `ray start` began.")
 
     second.cut_off()
     expect(says(job, "Lost an actor") and job.advance(), "A node is cut off, and the run goes on.", job)
@@ -105,6 +102,7 @@ def rehearse(disk, log):
     for seed, each in enumerate(pair, 1):
         is_calm = verdict(each.finish()) == calm(folder(f"calm{seed}"), f"{short} --seed {seed}")
         expect(is_calm, f"Run {seed} of two that share the cluster has its own calm weights.", each)
+    expect(seconds < JOIN_MARK, f"The join took under {JOIN_MARK} s.", job)
 
 
 if __name__ == "__main__":

@@ -107,7 +107,9 @@ def rllib(work, clock, runners):
             num_steps_sampled_before_learning_starts=0,
             replay_buffer_config={"type": "EpisodeReplayBuffer"},
         )
-        config.env_runners(rollout_fragment_length=RLLIB_STRIDE).reporting(min_sample_timesteps_per_iteration=0)
+        config.env_runners(rollout_fragment_length=RLLIB_STRIDE).reporting(
+            min_sample_timesteps_per_iteration=0
+        )
         model = DefaultModelConfig(fcnet_hiddens=[256, 256], head_fcnet_hiddens=[])
     config.environment(work.env).rl_module(model_config=model)
     config.env_runners(num_env_runners=runners, num_envs_per_env_runner=work.envs // max(runners, 1))

@@ -130,15 +130,18 @@ class Crew:
         self.requested.remove(member)
         self.members[member], self.must_deal, self.failed_starts = None, True, 0
         self.changed, self.has_complained = time.monotonic(), False
-        self.stage.joined(fingerprint, len(self.members), is_late=not self.expected)
+        self.stage.health.actors = len(self.members)
+        self.stage.joined(fingerprint, is_late=not self.expected)
         self._request()
 
     def _await_actors(self) -> None:
         waited, limit = time.monotonic() - self.changed, self.stage.where.wait_seconds
         if not self.has_complained and waited > min(watchdog.PATIENCE_SECONDS, limit / 2):
-            self.has_complained = True
-            self.stage.display.warn(f"There is no actor. {watchdog.waiting(self.seat, limit)}")
-        if waited > limit:
+            seated = self.host.signs()
+            if not any(member.process.number in seated for member in self.requested):
+                self.has_complained = True
+                self.stage.display.warn(f"There is no actor. {watchdog.waiting(self.seat, limit)}")
+        if waited > limit and self.has_complained:
             raise watchdog.no_seat(self.seat, limit)
 
     def _deal(self) -> None:
@@ -219,6 +222,7 @@ class Crew:
 
     def _lose(self, member: Member, loss: Lost) -> None:
         self.host.end([member.process])
+        self.stage.health.restarts["actors"] += 1
         if member in self.requested:
             self.requested.remove(member)
             self.failed_starts += 1
@@ -228,6 +232,7 @@ class Crew:
         else:
             segments = sum(len(lanes) for _, lanes in member.tickets)
             lanes = self._disband(member)
+            self.stage.health.actors = len(self.members)
             if stuck := [lane for lane in lanes if lane.attempts > REPEATS]:
                 cause = f"Lost {loss}. That is {REPEATS + 1} actors in a row at round {stuck[0].round}"
                 self.stage.break_lanes(

@@ -18,8 +18,11 @@ from callboard.replay import sizes
 from callboard.runtime import resuming, run_folder, seating
 from callboard.runtime.checkpoints import Checkpoint, Checkpoints
 from callboard.runtime.display import Display
+from callboard.runtime.endpoint import Endpoint
 from callboard.runtime.examiner import Examiner
+from callboard.runtime.health import Health
 from callboard.runtime.metrics import Metrics
+from callboard.runtime.monitor import Monitor
 from callboard.runtime.placement import Cluster, Placement, Recovery
 from callboard.runtime.planning import Plan
 from callboard.runtime.processes import Started
@@ -46,7 +49,6 @@ def train(
     placement: Placement,
     recovery: Recovery,
     callback: Callback | None,
-    metrics: Metrics,
 ) -> Run:
     task, unit = plan.task, "updates" if plan.task.demonstrations else "steps"
     display, label = Display(task.steps, unit, where.quiet), f"{plan.algorithm.name}-{plan.subject}"
@@ -57,8 +59,10 @@ def train(
         if done := resuming.finished(plan, folder.path):
             display.say(f"The run in {folder.path} has its {task.steps:,} {unit} already.")
             return Run(folder.path, *done)
+        metrics = Metrics(plan, health := Health(checkpoint_interval=recovery.checkpoint_seconds))
         if placement.metrics_port:
-            stack.enter_context(metrics.served(placement.metrics_host, placement.metrics_port))
+            endpoint = Endpoint(metrics, folder.path.resolve().name)
+            stack.enter_context(endpoint.served(placement.metrics_host, placement.metrics_port))
 
         def announce() -> None:
             verb = "Resuming" if checkpoint else "Starting"
@@ -75,8 +79,13 @@ def train(
         seats = stack.enter_context(
             seating.seats(where, needs, display.warn, announce, fill_the_compile_cache)
         )
-        stage = Stage(plan, where, placement, recovery, seats, display, ending)
-        return Driver(stage, folder, store, metrics, callback).run(checkpoint)
+        stage, health.signs = (
+            Stage(plan, where, placement, recovery, seats, display, ending, health),
+            seats.host.signs,
+        )
+        driver = Driver(stage, folder, store, metrics, callback)
+        with driver.monitor.running():
+            return driver.run(checkpoint)
 
 
 def _needs(plan: Plan, placement: Placement) -> seating.Needs:
@@ -116,8 +125,9 @@ class Driver:
         self.plan, self.display, self.unit = stage.plan, stage.display, stage.display.unit
         self.examiner = Examiner(stage, lambda weights: self._save(run_folder.BEST, weights))
         self.standing: Standing | None = None
-        self.timings: dict[str, float] = {}
+        self.monitor = Monitor(stage, metrics, folder)
         self.interval = stage.recovery.checkpoint_seconds or math.inf  # Until the next checkpoint.
+        self.last_actors = 0
         self.furthest = self.losses = 0  # The most rounds ever, and the losses since they were reached.
 
     def run(self, checkpoint: Checkpoint | None) -> Run:
@@ -167,7 +177,7 @@ class Driver:
 
     def _begin(self, started: Started, standing: Standing, checkpoint: Checkpoint | None) -> None:
         plan, is_first = self.plan, self.standing is None
-        self.standing, self.started = standing, started
+        self.standing, self.started, self.stage.health.last_round = standing, started, time.monotonic()
         config = plan.config | {"compile": started.compilation.compiled}
         self.folder.begin(config, checkpoint.state["metrics_bytes"] if checkpoint else 0)
         if plan.earlier and not (self.folder.path / run_folder.INITIAL).exists():
@@ -179,10 +189,12 @@ class Driver:
 
     def _see(self, standing: Standing, is_ending: bool = False) -> None:
         metrics, is_last = self.metrics, standing.progress >= self.plan.task.steps
-        self.standing = standing
+        assert self.standing
+        before, self.standing = self.standing, standing
         if standing.rounds > self.furthest:
             self.furthest, self.losses = standing.rounds, 0
-        metrics.record(standing)
+        metrics.record(standing, before)
+        self.last_actors = self.stage.health.actors
         self.examiner.see(standing)
         if is_ending:
             return
@@ -198,9 +210,7 @@ class Driver:
                     self.callback(line)
 
     def _report(self, standing: Standing) -> dict[str, float]:
-        self.folder.append_metrics(
-            line := self.metrics.report(standing, self.examiner.metrics() | self.timings)
-        )
+        self.folder.append_metrics(line := self.metrics.report(standing, self.examiner.metrics()))
         self.display.show(line)
         return dict(line)
 
@@ -222,7 +232,8 @@ class Driver:
                 team.checkpoint(self.store, beside)
             finally:
                 self.store.prune()
-            self.saved, self.timings["checkpoint_seconds"] = team.standing.rounds, time.monotonic() - start
+            self.saved, health = team.standing.rounds, self.stage.health
+            health.last_checkpoint, health.checkpoint_duration = time.monotonic(), time.monotonic() - start
 
     def _checkpoint_or_warn(self, team: Team, is_ending: bool = False) -> None:
         try:
@@ -232,6 +243,8 @@ class Driver:
 
     def _go_back(self, team: Team, loss: Lost, lifetime: float) -> Checkpoint | None:
         """Where losses come quickly, the next checkpoint comes sooner, so that the run still gets on."""
+        is_learner = any(loss.process == each.number for each in team.services[:1])
+        self.stage.health.restarts["learner" if is_learner else "buffers"] += 1
         team.close(for_good=False)
         self.losses += 1
         if self.losses > REPEATS:
@@ -264,7 +277,7 @@ class Driver:
 
     def _finish(self, standing: Standing, status: str) -> Run:
         stage, unit, policy = self.stage, self.unit, self._save(run_folder.POLICY, standing.weights)
-        has_ray = stage.where.actors != 0
+        has_ray, actors = stage.where.actors != 0, stage.most_actors or stage.seats.actors
         summary = {
             "status": "interrupted" if stage.ending.signal and status != "finished" else status,
             "steps": standing.steps,
@@ -273,12 +286,13 @@ class Driver:
             "weights_sha256": policy.sha256,
             "last_evaluation": self.examiner.last,
             "best_evaluation": self.examiner.best,
-            "exact": not stage.inexact,
-            "inexact_because": stage.inexact,
+            "exact": not stage.health.inexact,
+            "inexact_because": stage.health.inexact,
             "compiled": self.started.compilation.compiled,
             "precision": self.started.compilation.precision,
             "device": self.started.device,
-            "actors": (stage.actors or stage.seats.actors) * has_ray,
+            "actors": actors * has_ray,
+            **self.monitor.limit(self.last_actors or actors)._asdict(),
             "versions": machine.versions() | ({"ray": importlib.metadata.version("ray")} if has_ray else {}),
         }
         self.folder.finish(summary)

@@ -64,6 +64,7 @@ class Examiner:
                     outcomes = results(self.actors, self.running)
             except Lost as loss:
                 self.losses += 1
+                self.stage.health.restarts["actors"] += 1
                 if self.losses > REPEATS:
                     raise RunError(f"Lost {loss}. That is {self.losses} times in one evaluation.") from None
                 self.stage.display.warn(f"Lost {loss}. Redoing its evaluation.")

@@ -7,16 +7,19 @@ import numpy as np
 
 from callboard.core import wire
 from callboard.core.messages import Transitions
+from callboard.runtime.buffer_process import Served
 from callboard.runtime.hosts import Process, results
 
 
-def batches(shards: list[Process], replies: Sequence[tuple[wire.Frame, bool]], kind: type) -> Iterator[Any]:
-    """All of a round's, given each shard's first reply."""
+def batches(
+    shards: list[Process], replies: Sequence[Served], kind: type
+) -> Iterator[tuple[Any, Sequence[Served]]]:
+    """All of a round's, with the replies that each came in, given each shard's first."""
     while True:
-        is_last = replies[0][1]
+        is_last = replies[0].is_last
         following = [] if is_last else [shard.call("take") for shard in shards]
-        parts: list[Any] = [wire.decode(frame, kind) for frame, _ in replies]
-        yield parts[0] if len(parts) == 1 else merge(parts)
+        parts: list[Any] = [wire.decode(reply.frame, kind) for reply in replies]
+        yield parts[0] if len(parts) == 1 else merge(parts), replies
         if is_last:
             return
         replies = results(shards, following)

@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import psutil
+
+from callboard.actors.faults import Stall
 
 Pending = Any
 Reply = Callable[[], Any]  # Gives a call's result, or raises its error.
@@ -49,6 +51,14 @@ def results(processes: Sequence[Process], calls: Sequence[Pending]) -> list[Any]
     return [process.result(call) for process, call in zip(processes, calls, strict=True)]
 
 
+class Sign(NamedTuple):
+    """A process's last sign of life."""
+
+    node: str
+    stalled_seconds: float  # In one step of an environment.
+    where: str
+
+
 class Host(Protocol):
     def cpus(self) -> int:
         """How many CPUs the run could use."""
@@ -60,6 +70,9 @@ class Host(Protocol):
         """A new `cls()` in a process of its own, which ends with the host."""
 
     def await_seats(self, processes: Sequence[Process]) -> None: ...
+
+    def signs(self) -> dict[int, Sign]:
+        """Of each process that has found a seat, by its number. Another thread may ask."""
 
     def end(self, processes: Sequence[Process]) -> None: ...
 
@@ -82,7 +95,7 @@ def free_memory() -> int:
 class LocalHost:
     def __init__(self) -> None:
         self.expected: deque[tuple[Process, Pending, Any]] = deque()
-        self.started = 0
+        self.started, self.stall = 0, Stall()
 
     def cpus(self) -> int:
         return 1
@@ -98,6 +111,9 @@ class LocalHost:
 
     def await_seats(self, processes: Sequence[Process]) -> None:
         pass
+
+    def signs(self) -> dict[int, Sign]:
+        return dict.fromkeys(range(1, self.started + 1), Sign("this machine", *self.stall.look()))
 
     def end(self, processes: Sequence[Process]) -> None:
         self.expected = deque(each for each in self.expected if each[0] not in processes)

@@ -3,6 +3,7 @@
 Each does its work in `start` rather than `__init__`, where Ray would turn an error into a dead process.
 """
 
+import time
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,14 @@ from callboard.core.networks import PolicyNetwork, one_thread
 from callboard.core.specs import PolicySpec
 from callboard.learner import state
 from callboard.runtime import feed
+from callboard.runtime.buffer_process import Served
 from callboard.runtime.hosts import Process
+
+
+class Effort(NamedTuple):
+    learner_seconds: float = 0
+    buffer_seconds: float = 0
+    bytes: int = 0  # Of the batches.
 
 
 class Learned(NamedTuple):
@@ -29,6 +37,7 @@ class Learned(NamedTuple):
     updates: int
     metrics: dict[str, float]
     priorities: list[Priorities]
+    effort: Effort
 
 
 class Started(NamedTuple):
@@ -56,15 +65,15 @@ class ActorProcess:
     ) -> Collected:
         """`portions` are the environments that go to each shard. It returns once they are there."""
         segments, collected = self.actor.collect(lanes, wire.decode(weights, Weights))
-        calls = []
+        calls, size = [], weights.size
         for index, envs in portions.items():
-            shard, parts = self.shards[index], [segment.of(set(envs)) for segment in segments]
-            calls.append(
-                (shard, shard.call("add", ticket, [wire.encode(part) for part in parts if part.envs]))
-            )
+            parts = [segment.of(set(envs)) for segment in segments]
+            frames = [wire.encode(part) for part in parts if part.envs]
+            calls.append((self.shards[index], self.shards[index].call("add", ticket, frames)))
+            size += sum(frame.size for frame in frames)
         for shard, call in calls:
             shard.result(call)
-        return collected
+        return collected._replace(bytes=size)
 
     def close(self) -> None:
         self.actor.close()
@@ -109,17 +118,23 @@ class LearnerProcess:
         return Started(self._weights(0), device, self.learner.compilation, machine.fingerprint())
 
     @one_thread()
-    def update(self, round: int, *replies: tuple[wire.Frame, bool]) -> Learned:
-        updates, priorities = 0, []
-        for batch in feed.batches(self.shards, replies, self.kind):
+    def update(self, round: int, *replies: Served) -> Learned:
+        updates, priorities, effort = 0, [], Effort()
+        for batch, served in feed.batches(self.shards, replies, self.kind):
+            start = time.monotonic()
             try:
                 progress = self.learner.update(batch)
             except RunError as error:
                 raise RunError(f"The learner stopped in round {round}. {error}") from None
+            effort = Effort(
+                effort.learner_seconds + time.monotonic() - start,
+                effort.buffer_seconds + sum(each.seconds for each in served),
+                effort.bytes + sum(each.frame.size for each in served),
+            )
             updates += progress.updates
             if progress.priorities is not None:
                 priorities.append(progress.priorities)
-        return Learned(self._weights(round + 1), updates, progress.metrics, priorities)
+        return Learned(self._weights(round + 1), updates, progress.metrics, priorities, effort)
 
     def save(self) -> wire.Frame:
         return wire.pack(state.save(self.learner))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from callboard.core.errors import InputError, Lost, RunError
 from callboard.runtime import watchdog
-from callboard.runtime.hosts import Pending, Process, Reply, Seat
+from callboard.runtime.hosts import Pending, Process, Reply, Seat, Sign
 from callboard.runtime.placement import Cluster
 
 if TYPE_CHECKING:
@@ -75,6 +75,9 @@ class RayHost:
     def await_seats(self, processes: Sequence[Process]) -> None:
         for process in processes:
             process.result(self._processes[process.number].handle.__ray_ready__.remote())
+
+    def signs(self) -> dict[int, Sign]:
+        return self._watchdog.signs()
 
     def end(self, processes: Sequence[Process]) -> None:
         import ray

@@ -1,6 +1,7 @@
 """The files of a run. The driver alone writes them, and never over an earlier run's."""
 
 import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -15,7 +16,7 @@ import tomli_w
 from callboard.core.errors import InputError, RunError
 
 CONFIG, POLICY, BEST = "config.toml", "policy.safetensors", "best.safetensors"
-METRICS, SUMMARY, LOCK = "metrics.jsonl", "summary.json", ".lock"
+METRICS, SUMMARY, STATUS, LOCK = "metrics.jsonl", "summary.json", "status.json", ".lock"
 CHECKPOINTS, PARTIAL = "checkpoints", ".partial-"
 INITIAL = f"{CHECKPOINTS}/initial.safetensors"  # A copy of the policy of --init-from.
 
@@ -31,9 +32,9 @@ class RunFolder:
     def begin(self, config: Mapping[str, Any], metrics_bytes: int) -> None:
         """Lines that came after the checkpoint go, since their rounds will be done again."""
         self.write(CONFIG, tomli_w.dumps(config).encode())
-        with _writing(self.path / METRICS), (self.path / METRICS).open("a+b") as file:
-            file.seek(0)
-            file.truncate(file.read(metrics_bytes).rfind(b"\n") + 1)
+        if (self.path / METRICS).exists():
+            with _writing(self.path / METRICS), (self.path / METRICS).open("r+b") as file:
+                file.truncate(file.read(metrics_bytes).rfind(b"\n") + 1)
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def append_metrics(self, line: Mapping[str, float]) -> None:
@@ -55,7 +56,7 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, sync: bool = True) -> Iterator[Path]:
     """A hidden file to write, which takes the place of `path` once it is whole."""
     partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     with _writing(path):
@@ -63,16 +64,16 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.touch()
         try:
             yield partial
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
+            if sync:
+                _sync(partial)
             partial.replace(path)
-            _sync_folder(path.parent)
+            if sync:  # Or after a power cut, a file that was written later might exist without this one.
+                _sync(path.parent)
         finally:
             partial.unlink(missing_ok=True)
 
 
-def _sync_folder(path: Path) -> None:
-    """So that after a power cut, a file that was written later does not exist without this one."""
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -97,7 +98,7 @@ def reserve(out: str | None, label: str, resume: bool) -> Iterator[RunFolder]:
         path.mkdir(parents=True, exist_ok=True)
         if not (path / LOCK).exists():  # A folder of the user's gets no lock file.
             _refuse_used(path, resume)
-        lock = filelock.UnixFileLock(path / LOCK, timeout=0)
+        lock = filelock.UnixFileLock(path / LOCK, timeout=0.5)  # `is_locked` holds it for a moment.
         lock.acquire()
     except filelock.Timeout:
         raise InputError(
@@ -109,8 +110,13 @@ def reserve(out: str | None, label: str, resume: bool) -> Iterator[RunFolder]:
         ) from error
     try:
         _refuse_used(path, resume)
-        for partial in [*path.glob(f"{PARTIAL}*"), *path.glob(f"{CHECKPOINTS}/{PARTIAL}*")]:
-            partial.unlink()
+        for pattern in (
+            STATUS,
+            f"{PARTIAL}*",
+            f"{CHECKPOINTS}/{PARTIAL}*",
+        ):  # Left by a driver that was killed.
+            for file in path.glob(pattern):
+                file.unlink()
         yield RunFolder(path)
     finally:
         if path.is_dir() and not _content(path):
@@ -129,6 +135,16 @@ def _refuse_used(path: Path, resume: bool) -> None:
     if content and not (resume and is_run(path)):
         remedy = "Choose another --out" + ", or add --resume" * is_run(path)
         raise InputError(f"{path} is not empty, and a run never overwrites. {remedy}.")
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a driver has the folder. This only reads."""
+    try:
+        with (path / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def is_run(path: Path) -> bool:

@@ -8,6 +8,7 @@ from callboard.actors import checkup
 from callboard.core.errors import LaneFault, RunError
 from callboard.core.messages import LaneState
 from callboard.runtime.display import Display
+from callboard.runtime.health import Health
 from callboard.runtime.placement import Cluster, Placement, Recovery
 from callboard.runtime.planning import Plan
 from callboard.runtime.processes import Started
@@ -26,11 +27,10 @@ class Stage:
     seats: Seats
     display: Display
     ending: Ending
-    inexact: list[str] = field(default_factory=list)  # Why another run may reach other weights.
+    health: Health
     arithmetic: dict[str, str] = field(default_factory=dict)  # What each role's has depended on.
     has_replayed: bool = False  # Whether a lane has been rebuilt from a later episode than its first.
-    actors: int = 0  # The most at one time.
-    env_restarts: int = 0
+    most_actors: int = 0  # At one time.
 
     def describe(self, started: Started, progress: int) -> None:
         """Say how the run is laid out."""
@@ -69,16 +69,17 @@ class Stage:
             self.doubt("its pacing is free")
 
     def doubt(self, reason: str) -> None:
-        if reason not in self.inexact:
-            self.inexact.append(reason)
+        if reason not in self.health.inexact:
+            self.health.inexact.append(reason)
             self.display.warn(f"This run is not exactly repeatable, because {reason}.")
 
     def compare(self, role: str, arithmetic: str, reason: str) -> None:
         if self.arithmetic.setdefault(role, arithmetic) != arithmetic:
             self.doubt(reason)
 
-    def joined(self, fingerprint: str, actors: int, is_late: bool) -> None:
-        self.actors = max(self.actors, actors)
+    def joined(self, fingerprint: str, is_late: bool) -> None:
+        actors = self.health.actors
+        self.most_actors = max(self.most_actors, actors)
         self.compare("actors", fingerprint, "its actors differ in processor or library versions")
         if is_late:
             self.display.say(f"An actor joined, which makes {actors}.")
@@ -93,20 +94,20 @@ class Stage:
 
     def break_lanes(self, fault: LaneFault) -> None:
         """Raises, unless the user has allowed another restart."""
-        allowed = self.recovery.env_restarts
+        allowed, restarts = self.recovery.env_restarts, self.health.restarts
         if self.recovery.on_env_error == "stop":
             raise fault
-        if self.env_restarts >= allowed:
+        if restarts["environments"] >= allowed:
             raise LaneFault(f"{fault}\nThat is one fault more than --env-restarts {allowed}.")
-        self.env_restarts += 1
+        restarts["environments"] += 1
         lines = str(fault).splitlines()
         cause = " ".join([lines[0], lines[-1].strip()] if lines[0].endswith(":") else lines[:1])
-        self.display.warn(f"Restart {self.env_restarts} of {allowed}. {cause}")
+        self.display.warn(f"Restart {restarts['environments']} of {allowed}. {cause}")
         self.doubt("an environment failed, and was restarted")
 
     def review(self) -> None:
         """A rebuilt lane can look right and part ways later. Whole episodes show that better."""
-        if self.has_replayed and self.plan.source and not self.inexact:
+        if self.has_replayed and self.plan.source and not self.health.inexact:
             try:
                 rebuilds = checkup.examine(self.plan.source).rebuilds
             except RunError:  # Random play can break an environment that the policy did not.
@@ -115,10 +116,14 @@ class Stage:
                 self.doubt(f"lanes were rebuilt, and {self.plan.subject} keeps state across its resets")
 
     def save(self) -> dict[str, Any]:
-        return {"inexact": self.inexact, "arithmetic": self.arithmetic, "has_replayed": self.has_replayed}
+        return {
+            "inexact": self.health.inexact,
+            "arithmetic": self.arithmetic,
+            "has_replayed": self.has_replayed,
+        }
 
     def restore(self, saved: dict[str, Any] | None) -> None:
         """What has happened since then is undone."""
         saved = saved or {"inexact": [], "arithmetic": {}, "has_replayed": False}
-        self.inexact, self.arithmetic = list(saved["inexact"]), dict(saved["arithmetic"])
+        self.health.inexact, self.arithmetic = list(saved["inexact"]), dict(saved["arithmetic"])
         self.has_replayed = saved["has_replayed"]

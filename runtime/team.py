@@ -16,7 +16,7 @@ from callboard.runtime.checkpoints import Checkpoint, Checkpoints, Stored
 from callboard.runtime.crew import Crew
 from callboard.runtime.hosts import Pending, Process, Reply, Seat, results
 from callboard.runtime.pacing import Free, Lockstep, Takings, Ticket
-from callboard.runtime.processes import Learned, LearnerProcess, Started
+from callboard.runtime.processes import Effort, Learned, LearnerProcess, Started
 from callboard.runtime.stage import Stage
 
 # Rounds that the learner has at a time. One is sampled while the one before it trains, so it gets the
@@ -26,7 +26,7 @@ DEPTH = 2
 
 @dataclass(frozen=True)
 class Standing:
-    """Where a run stands after some rounds. `collected` and `metrics` are the last one's alone."""
+    """Where a run stands after some rounds. What follows `weights` is of the last one alone."""
 
     rounds: int
     steps: int
@@ -35,6 +35,7 @@ class Standing:
     weights: wire.Frame
     collected: list[Collected] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    effort: Effort = field(default_factory=Effort)
 
 
 @dataclass(eq=False)
@@ -146,6 +147,7 @@ class Team:
             if not for_good:
                 self.host.end([member.process for member in self.crew.members])
         self.host.end(self.services)
+        self.stage.health.actors = 0
 
     def _seat(self) -> None:
         """The learner reserves a CPU, unless that would leave the actors none or make it wait."""
@@ -212,5 +214,8 @@ class Team:
             before.progress + lesson.length,
         )
         metrics = learned.metrics | ({"policy_lag": lesson.lag} if lesson.tickets else {})
-        self.standing, self.is_steady = Standing(version, *counts, frame, collected, metrics), True
+        self.standing, self.is_steady = (
+            Standing(version, *counts, frame, collected, metrics, learned.effort),
+            True,
+        )
         return self.standing

@@ -5,16 +5,18 @@ counts up in the cluster's key-value store. One that stops is killed, and from t
 """
 
 import itertools
+import json
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.actors.faults import Stall
 from callboard.core.errors import Lost, RunError
-from callboard.runtime.hosts import Seat
+from callboard.runtime.hosts import Seat, Sign
 
-BEATS = 6  # Within the time for which a process may be silent.
+BEATS = 6  # At least, within the time for which a process may be silent.
 PATIENCE_SECONDS = 10  # Before a wait is worth a line.
 NAMESPACE = b"callboard"
 
@@ -31,11 +33,17 @@ def beat(key: bytes, silence_seconds: float) -> None:
 
     def count() -> None:
         for number in itertools.count():
-            _store().internal_kv_put(key, f"{address} {number}".encode(), True, NAMESPACE)
-            time.sleep(silence_seconds / BEATS)
+            _store().internal_kv_put(
+                key, json.dumps([number, address, *stall.look()]).encode(), True, NAMESPACE
+            )
+            time.sleep(min(silence_seconds / BEATS, 2))
 
-    address = ray.util.get_node_ip_address()
+    address, stall = ray.util.get_node_ip_address(), Stall()
     threading.Thread(target=count, name="heartbeat", daemon=True).start()
+
+
+def _sign(beat: bytes) -> Sign:
+    return Sign(*json.loads(beat)[1:])
 
 
 @dataclass
@@ -60,7 +68,12 @@ class Watchdog:
         """As the end of a sentence."""
         watched = self.watched[number]
         last = watched.last_beat or _store().internal_kv_get(watched.key, NAMESPACE)
-        return f" on {last.decode().split()[0]}" if last else ""
+        return f" on {_sign(last).node}" if last else ""
+
+    def signs(self) -> dict[int, Sign]:
+        return {
+            number: _sign(last) for number, each in self.watched.copy().items() if (last := each.last_beat)
+        }
 
     def forget(self, number: int) -> None:
         if watched := self.watched.pop(number, None):
@@ -83,7 +96,7 @@ class Watchdog:
 
     def _verdict(self, number: int, each: Watched) -> RunError | None:
         if each.last_beat:
-            node = each.last_beat.decode().split()[0]
+            node = _sign(each.last_beat).node
             cause = f"{each.seat.role} on {node}, which was silent for {self.silence_seconds:g} s"
             return Lost(cause, number) if each.silence >= self.silence_seconds else None
         if each.seat.is_optional:

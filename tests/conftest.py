@@ -11,7 +11,10 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 torch.set_num_threads(1)
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
+    filter(
+        None,
+        [str(Path(__file__).parent), str(Path(__file__).parents[1] / "benchmarks"), os.getenv("PYTHONPATH")],
+    )
 )
 
 SMALL = {

@@ -137,7 +137,7 @@ def test_batches_of_another_shape_are_refused(toy):
 def test_a_second_compilation_comes_from_the_cache_unless_a_constant_differs(monkeypatch):
     def build(constant):
         table = torch.full((20,), constant)
-        return compiler.build(lambda inputs: [inputs[0] * table], [torch.ones(20)])
+        return compiler.build(lambda inputs: [inputs[0] * table], [torch.ones(20)], 0, torch.float32)
 
     assert build(2.0)([torch.ones(20)])[0].sum() == 40
     monkeypatch.setattr(torch._inductor, "aot_compile", lambda *args, **options: 1 / 0)
@@ -147,8 +147,9 @@ def test_a_second_compilation_comes_from_the_cache_unless_a_constant_differs(mon
 
 
 def test_only_a_long_run_is_worth_compiling():
-    assert not compiler.pays(updates=4_000, rows=256)
-    assert compiler.pays(updates=150_000, rows=64)
+    assert not compiler.pays(updates=4_000, rows=256, parameters=9_000)
+    assert compiler.pays(updates=150_000, rows=64, parameters=9_000)
+    assert compiler.pays(updates=12_000, rows=128, parameters=70_000)
 
 
 def test_without_a_compiler_training_goes_on_and_says_so_once(here):

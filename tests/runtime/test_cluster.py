@@ -1,11 +1,16 @@
 """Runs on real Ray. They share one private cluster."""
 
 import collections
+import contextlib
 import functools
+import itertools
 import json
+import socket
 import subprocess
 import sys
 import threading
+import time
+import urllib.request
 from pathlib import Path
 from unittest import mock
 
@@ -16,10 +21,11 @@ import numpy as np
 import psutil
 import pytest
 from scripted import Shelf, Steady, demonstrations
+from sleepers import Sleeper
 
 import callboard
 from callboard import InputError, RunError
-from callboard.runtime import cluster, crew, ray_host
+from callboard.runtime import cluster, crew, diagnosis, driver, ray_host
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -194,6 +200,67 @@ def test_free_pacing_takes_more_actors_than_lanes_and_keeps_its_bound(train, qui
     )
     assert (run.summary["actors"], run.summary["steps"], run.summary["updates"]) == (3, 3200, 200)
     assert max(line["policy_lag"] for line in lines) <= 2 and not run.summary["exact"]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "bottleneck", "words"),
+    [
+        (Sleeper, {"envs": 8}, "actors", "Up to 6 more CPUs would help"),
+        (Steady, {"epochs": 100}, "learner", "more nodes won't help"),
+        (
+            functools.partial(Steady, "hang"),
+            {"step_timeout": 7},
+            "environment",
+            "A lane on 127.0.0.1 has been in environment",
+        ),
+    ],
+)
+def test_status_names_the_bottleneck(train, quickly, monkeypatch, env, settings, bottleneck, words):
+    monkeypatch.setattr(diagnosis, "STUCK_SECONDS", 1)
+    seen = []
+
+    def watch():
+        while not (seen and seen[-1].bottleneck == "environment") and len(seen) < 6:
+            time.sleep(1)
+            seen.append(callboard.status("run"))
+
+    def until_watched(line):
+        if not watcher.ident:
+            watcher.start()
+        if not watcher.is_alive():
+            raise callboard.StopRun
+
+    watcher = threading.Thread(target=watch)
+    with pytest.raises(RunError, match="hung") if bottleneck == "environment" else contextlib.nullcontext():
+        summary = train(env, **settings, actors=2, steps=1e7, compile=False, out="run", callback=until_watched).summary
+        assert words in summary["advice"]
+    watcher.join()
+    assert (seen[-1].state, seen[-1].bottleneck) == ("running", bottleneck) and words in seen[-1].advice
+
+
+def test_counters_go_on_and_the_series_stay_the_same_when_the_run_goes_back(
+    train, quickly, capsys, monkeypatch
+):
+    monkeypatch.setattr(driver, "REPORT_SECONDS", 0)
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port, scrapes = spare.getsockname()[1], []
+
+    def scrape(line):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"http://127.0.0.1:{port}"
+        ) as reply:
+            pairs = [each.rsplit(" ", 1) for each in reply.read().decode().splitlines() if "_total{" in each]
+        scrapes.append({name: float(value) for name, value in pairs})
+        if len(scrapes) == 5:
+            max(faults.find(psutil.Process(), "Buffer"), key=psutil.Process.create_time).kill()
+
+    run = train(Steady, steps=1280, actors=1, metrics_port=port, callback=scrape, out="r")
+    assert "Going back to the start, and redoing" in capsys.readouterr().err
+    assert run.policy.sha256 == train(Steady, steps=1280).policy.sha256
+    for before, after in itertools.pairwise(scrapes):
+        assert before.keys() == after.keys() and all(after[name] >= before[name] for name in before)
+    assert scrapes[-1]['callboard_restarts_total{role="buffers",run="r"}'] == 1
+    assert scrapes[-1]['callboard_steps_total{run="r"}'] >= 1280 + 5 * 64
 
 
 def test_a_factory_that_cannot_travel_is_refused_with_the_remedy(train):

@@ -1,0 +1,71 @@
+"""Keep `status.json` fresh from a thread of its own, which goes on when the run is stuck."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Iterator
+
+from callboard.runtime import diagnosis, run_folder
+from callboard.runtime.diagnosis import Diagnosis
+from callboard.runtime.metrics import Metrics
+from callboard.runtime.stage import Stage
+
+SECONDS = 1.0
+
+
+class Monitor:
+    def __init__(self, stage: Stage, metrics: Metrics, folder: run_folder.RunFolder) -> None:
+        self.stage, self.metrics, self.file = stage, metrics, folder.path / run_folder.STATUS
+
+    def diagnose(self) -> Diagnosis:
+        health, task = self.stage.health, self.stage.plan.task
+        if found := diagnosis.stuck(health.signs(), self.metrics.done):
+            return found
+        if not (health.actors or task.demonstrations):
+            return Diagnosis(
+                "nodes", "The run has no actor. It waits for one to start, or for a node with a free CPU.", 1
+            )
+        return self.limit(health.actors)
+
+    def limit(self, actors: int) -> Diagnosis:
+        """Over the last reports. The first round is left out where there are others, since it warms up."""
+        history = [done for _, done in self.metrics.history] or [self.metrics.done]
+        first, last = history[1 if len(history) > 2 else 0], history[-1]
+        gained = {key: last[key] - first[key] for key in last}
+        shards, is_local = self.metrics.spec.shards, self.stage.where.actors == 0
+        return diagnosis.slow(gained, self.stage.plan.task, actors, shards, is_local)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        def keep_writing() -> None:
+            while not is_over.wait(SECONDS):
+                if self.metrics.history:  # Before that, the folder is no run yet.
+                    with (
+                        contextlib.suppress(run_folder.CannotWrite),
+                        run_folder.replacing(self.file, sync=False) as partial,
+                    ):
+                        partial.write_text(json.dumps(self._status()))
+
+        is_over, thread = (
+            threading.Event(),
+            threading.Thread(target=keep_writing, name="monitor", daemon=True),
+        )
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+            self.file.unlink(missing_ok=True)
+
+    def _status(self) -> dict[str, object]:
+        history, unit = self.metrics.history, self.stage.display.unit
+        (start, first), (end, last) = history[1 if len(history) > 2 else 0], history[-1]
+        return {
+            "written": time.time(),
+            "per_second": (last[unit] - first[unit]) / (end - start) if end > start else 0,
+            "health": self.stage.health.figures(),
+            "inexact_because": self.stage.health.inexact,
+            **self.diagnose()._asdict(),
+        }
