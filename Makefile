@@ -4,7 +4,7 @@ BENCHMARK ?= speed
 BIN := $(VENV)/bin
 SOURCE := app core actors replay learner runtime
 # A strict editable install is a tree of links, which mypy can follow. A new source file needs a new link.
-EDITABLE := --quiet --config-settings editable_mode=strict --editable
+EDITABLE := --quiet --no-compile --config-settings editable_mode=strict --editable
 
 .PHONY: demo test lint benchmark
 
@@ -13,7 +13,7 @@ demo: $(VENV)/.base
 	$(BIN)/callboard eval "$$(ls -dt runs/ppo-CartPole-v1-* | head -n 1)"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

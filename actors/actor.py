@@ -45,6 +45,7 @@ class Actor:
         """Gives the reasons why lanes could not be rebuilt, each within `seconds`."""
         by_start, obstacles = {each.envs.start: each for each in arrivals}, []
         with self._closed_by_a_fault():
+            self.release([start for start in by_start if start in self.homes])
             for lanes in self.task.tiles([by_start[start].envs for start in sorted(by_start)]):
                 tile = Tile(self.source, self.task, lanes)
                 for column, lane in tile.ranges.items():

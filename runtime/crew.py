@@ -100,6 +100,7 @@ class Crew:
                 Lost if patiently else Exception
             ):  # The first fault is the one to report.
                 process.result(call) if patiently else process.has_ended(call)
+        self.host.end([process for process, _ in calls], gently=True)
 
     def _request(self) -> None:
         wanted = self.stage.seats.most_actors - len(self.members) if self.lanes else 0
@@ -236,7 +237,10 @@ class Crew:
             if stuck := [lane for lane in lanes if lane.attempts > REPEATS]:
                 cause = f"Lost {loss}. That is {REPEATS + 1} actors in a row at round {stuck[0].round}"
                 self.stage.break_lanes(
-                    LaneFault(f"{cause}, so {self.stage.plan.subject} seems to crash or hang its process.")
+                    LaneFault(
+                        f"{cause}, so {self.stage.plan.subject} seems to crash or hang its process. "
+                        "If it is only slow, raise --silence-seconds and --step-timeout."
+                    )
                 )
                 for lane in stuck:
                     lane.is_broken, lane.attempts = True, 0

@@ -142,7 +142,7 @@ class Driver:
                 except Lost as loss:
                     checkpoint = self._go_back(team, loss, time.monotonic() - began)
                 finally:
-                    team.close(for_good=True)
+                    team.close()
             self.stage.review()
             status = "finished"
         except StopRun:
@@ -154,8 +154,8 @@ class Driver:
         return run
 
     def _lead(self, team: Team, checkpoint: Checkpoint | None) -> None:
-        self.examiner.start(has_seats=not self.losses)
-        self._begin(team.start(checkpoint, self.store), team.standing, checkpoint)
+        started = team.start(checkpoint, self.store, lambda: self.examiner.start(has_seats=not self.losses))
+        self._begin(started, team.standing, checkpoint)
         self.saved, due = team.standing.rounds, time.monotonic() + self.interval
         with self.stage.ending.deferred():
             try:
@@ -232,6 +232,7 @@ class Driver:
                 team.checkpoint(self.store, beside)
             finally:
                 self.store.prune()
+            self._save(run_folder.POLICY, team.standing.weights)
             self.saved, health = team.standing.rounds, self.stage.health
             health.last_checkpoint, health.checkpoint_duration = time.monotonic(), time.monotonic() - start
 
@@ -245,7 +246,7 @@ class Driver:
         """Where losses come quickly, the next checkpoint comes sooner, so that the run still gets on."""
         is_learner = any(loss.process == each.number for each in team.services[:1])
         self.stage.health.restarts["learner" if is_learner else "buffers"] += 1
-        team.close(for_good=False)
+        team.close()
         self.losses += 1
         if self.losses > REPEATS:
             raise RunError(

@@ -74,7 +74,8 @@ class Host(Protocol):
     def signs(self) -> dict[int, Sign]:
         """Of each process that has found a seat, by its number. Another thread may ask."""
 
-    def end(self, processes: Sequence[Process]) -> None: ...
+    def end(self, processes: Sequence[Process], *, gently: bool = False) -> None:
+        """`gently` gives calls that are under way a while to end, and so to close their environments."""
 
     def share(self, value: Any) -> Any:
         """An argument for many calls, which is sent to each node once."""
@@ -115,7 +116,7 @@ class LocalHost:
     def signs(self) -> dict[int, Sign]:
         return dict.fromkeys(range(1, self.started + 1), Sign("this machine", *self.stall.look()))
 
-    def end(self, processes: Sequence[Process]) -> None:
+    def end(self, processes: Sequence[Process], *, gently: bool = False) -> None:
         self.expected = deque(each for each in self.expected if each[0] not in processes)
 
     def share(self, value: Any) -> Any:

@@ -79,14 +79,17 @@ class RayHost:
     def signs(self) -> dict[int, Sign]:
         return self._watchdog.signs()
 
-    def end(self, processes: Sequence[Process]) -> None:
+    def end(self, processes: Sequence[Process], *, gently: bool = False) -> None:
         import ray
 
-        for process in processes:
-            if ours := self._processes.pop(process.number, None):
-                ray.kill(ours.handle)
-                self._watchdog.forget(process.number)
-                self._expected.pop(process.number, None)
+        ours = [self._processes.pop(each.number) for each in processes if each.number in self._processes]
+        seated = [each for each in ours if gently and self._watchdog.node_of(each.number)]
+        if last_calls := [each.handle.__ray_ready__.remote() for each in seated]:
+            ray.wait(last_calls, num_returns=len(last_calls), timeout=CLOSING_SECONDS)
+        for each in ours:
+            ray.kill(each.handle)
+            self._watchdog.forget(each.number)
+            self._expected.pop(each.number, None)
 
     def share(self, value: Any) -> Any:
         import ray
@@ -111,17 +114,8 @@ class RayHost:
         return watched.verdict or Lost(f"{watched.seat.role}{self._watchdog.node_of(number)}, {how}", number)
 
     def close(self) -> None:
-        """Calls that are under way get a while to end, and so to close their environments."""
-        import ray
-
-        last_calls = [
-            process.handle.__ray_ready__.remote()
-            for number, process in self._processes.items()
-            if self._watchdog.node_of(number)
-        ]
-        ray.wait(last_calls, num_returns=max(len(last_calls), 1), timeout=CLOSING_SECONDS)
         self._watchdog.close()
-        self.end(list(self._processes.values()))
+        self.end(list(self._processes.values()), gently=True)
 
 
 def _pins(on: tuple[str, ...]) -> tuple[dict[str, str], dict[str, float]]:

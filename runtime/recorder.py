@@ -17,7 +17,7 @@ from callboard.actors import evaluation
 from callboard.actors.evaluation import Evaluation, Recording
 from callboard.actors.sources import Source
 from callboard.core import names, wire
-from callboard.core.errors import InputError, RunError
+from callboard.core.errors import InputError, Lost, RunError
 from callboard.core.messages import Weights
 from callboard.core.policy import Policy
 from callboard.core.spaces import Array
@@ -81,7 +81,10 @@ def record(policy: Policy, source: Source, plan: Evaluation, out: Path, where: C
         played = tqdm(
             _played(actors, player, policy), total=plan.episodes, unit="episode", disable=where.quiet or None
         )
-        storage.update_episodes(map(buffer, played))
+        try:
+            storage.update_episodes(map(buffer, played))
+        except Lost as loss:
+            raise RunError(f"Lost {loss}. Nothing was recorded.") from None
         # Minari opens no dataset that lacks these, so they come last.
         storage.update_metadata({"dataset_id": _identifier(out), "minari_version": minari.__version__})
         ending.shield()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,7 +60,8 @@ class Team:
         self.crew: Crew | None = None
         self.is_steady = False  # Whether its state could be saved, once the learner has caught up.
 
-    def start(self, checkpoint: Checkpoint | None, store: Checkpoints) -> Started:
+    def start(self, checkpoint: Checkpoint | None, store: Checkpoints, seated: Callable[[], None]) -> Started:
+        """`seated` is called once others may take whatever CPUs are free."""
         saved = checkpoint.state["team"] if checkpoint else {}
         round, steps, updates, progress = saved.get("standing", (0, 0, 0, 0))
         self._seat()
@@ -72,7 +73,8 @@ class Team:
         learning = self.learner.call(
             "start", self.shards, self.plan.algorithm, self.task, device, saved.get("learner")
         )
-        self.host.await_seats(self.services)  # Before the actors take all CPUs.
+        self.host.await_seats(self.services)
+        seated()
         self.crew = Crew(self.stage, self.shards, self.pacing, round, self.states)
         results(self.shards, starting)
         for block in self.plan.take_blocks():
@@ -140,14 +142,13 @@ class Team:
         store.write(standing.rounds, Checkpoint({"team": own, **beside}, stored))
         self.stored = stored
 
-    def close(self, for_good: bool) -> None:
+    def close(self) -> None:
+        """An actor that waits for a buffer gets to its environments' closing once that is gone."""
         is_calm = self.is_steady and self.standing.progress >= self.task.steps and not self.task.max_lag
-        if self.crew:
-            self.crew.close(patiently=is_calm)
-            if not for_good:
-                self.host.end([member.process for member in self.crew.members])
+        crew, self.crew, self.stage.health.actors = self.crew, None, 0
         self.host.end(self.services)
-        self.stage.health.actors = 0
+        if crew:
+            crew.close(patiently=is_calm)
 
     def _seat(self) -> None:
         """The learner reserves a CPU, unless that would leave the actors none or make it wait."""

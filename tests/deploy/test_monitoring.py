@@ -82,7 +82,16 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_its_series(train, her
                 "eval_every": 500,
                 "eval_episodes": 1,
             }
-            train(Sleeper, "ddqn", **settings, steps=1e6, compile=False, out=NAME, metrics_port=ours, callback=ask)
+            train(
+                Sleeper,
+                "ddqn",
+                **settings,
+                steps=1e6,
+                compile=False,
+                out=NAME,
+                metrics_port=ours,
+                callback=ask,
+            )
         finally:
             server.terminate()
     assert names == {NAME}

@@ -12,7 +12,7 @@ from torch.nn.functional import softplus
 from torch.testing import assert_close
 
 from callboard import RunError
-from callboard.learner import compiler
+from callboard.learner import compiler, products
 from callboard.learner.engine import Engine, Result
 from callboard.learner.pieces import Adam, Flat, gradient
 
@@ -144,6 +144,17 @@ def test_a_second_compilation_comes_from_the_cache_unless_a_constant_differs(mon
     assert build(2.0)([torch.ones(20)])[0].sum() == 40
     with pytest.raises(compiler.CannotCompile, match="ZeroDivisionError"):
         build(3.0)
+
+
+@pytest.mark.parametrize("precision", [torch.float32, *[torch.bfloat16] * products.has_bfloat16()])
+@pytest.mark.parametrize("shape", [(128, 256, 100), (50, 1, 9), (50, 8, 9), (50, 40, 3), (40, 9, 12)])
+def test_each_kernel_for_a_product_gives_the_product(shape, precision):
+    (rows, inner, columns), generator = shape, torch.Generator().manual_seed(0)
+    left, right = (torch.randn(size, generator=generator) for size in ((rows, inner), (inner, columns)))
+    left = left.t().contiguous().t() if columns == 12 else left
+    result = products.decompositions(precision)[torch.ops.aten.mm.default](left, right)
+    is_rounded = precision == torch.bfloat16 and inner == 256
+    assert_close(result.double(), left.double() @ right.double(), rtol=0, atol=0.4 if is_rounded else 1e-4)
 
 
 def test_only_a_long_run_is_worth_compiling():

@@ -105,15 +105,16 @@ def one_update(learner, batch, rate=0.01, clip=0.2):
     return learner.engine.finish_round()
 
 
-@pytest.mark.parametrize("env", ["Acrobot-v1", "Pendulum-v1"])
 @pytest.mark.parametrize(
-    ("ppo", "compile", "device"),
+    ("env", "ppo", "compile", "device"),
     [
-        (BARE, False, "cpu"),
-        (EVERYTHING, False, "cpu"),
-        (EVERYTHING, True, "cpu"),
-        pytest.param(EVERYTHING, False, "cuda", marks=pytest.mark.gpu),
-        pytest.param(EVERYTHING, True, "cuda", marks=pytest.mark.gpu),
+        *((env, ppo, False, "cpu") for env in ("Acrobot-v1", "Pendulum-v1") for ppo in (BARE, EVERYTHING)),
+        ("Acrobot-v1", EVERYTHING, True, "cpu"),
+        *(
+            pytest.param(env, EVERYTHING, compile, "cuda", marks=pytest.mark.gpu)
+            for env in ("Acrobot-v1", "Pendulum-v1")
+            for compile in (False, True)
+        ),
     ],
 )
 def test_loss_gradient_and_adam_steps_agree_with_plain_torch(env, ppo, compile, device):

@@ -25,6 +25,8 @@ from sleepers import Sleeper
 
 import callboard
 from callboard import InputError, RunError
+from callboard.core.networks import PolicyNetwork
+from callboard.learner import products
 from callboard.runtime import cluster, crew, diagnosis, driver, ray_host
 
 
@@ -124,12 +126,19 @@ def test_actors_record_and_evaluate_what_one_process_would(train, quickly):
         np.testing.assert_array_equal(first.observations, second.observations)
 
 
-def test_a_compiled_run_is_the_same_on_ray_and_off_it(train, quickly):
-    local, remote = (
-        train("Acrobot-v1", compile=True, lag=3, steps=640, actors=actors).summary for actors in (0, 2)
+def test_a_compiled_run_in_mixed_precision_is_the_same_on_ray_and_close_to_an_eager_one(train, quickly):
+    wide = {"hidden": [256, 256], "batch_size": 128, "epsilon_floor": 1, "lag": 3, "steps": 320}
+    local, remote, eager = (
+        train("Acrobot-v1", "ddqn", **wide, compile=compile, actors=actors)
+        for compile, actors in ((True, 0), (True, 2), (False, 0))
     )
-    assert local["compiled"] and remote["compiled"]
-    assert local["weights_sha256"] == remote["weights_sha256"]
+    assert local.summary["compiled"] and remote.summary["compiled"]
+    assert local.summary["precision"] == ("mixed" if products.has_bfloat16() else "float32")
+    assert local.policy.sha256 == remote.policy.sha256
+    for name, first in PolicyNetwork(eager.policy.spec).arrays().items():
+        if name.endswith(("weight", "bias")):
+            ours, exact = local.policy.arrays[name], eager.policy.arrays[name]
+            assert np.linalg.norm(ours - exact) < 0.1 * np.linalg.norm(exact - first)
 
 
 def test_the_command_line_joins_a_cluster_and_leaves_it_running(train, here, address):
@@ -232,7 +241,9 @@ def test_status_names_the_bottleneck(train, quickly, monkeypatch, env, settings,
 
     watcher = threading.Thread(target=watch)
     with pytest.raises(RunError, match="hung") if bottleneck == "environment" else contextlib.nullcontext():
-        summary = train(env, **settings, actors=2, steps=1e7, compile=False, out="run", callback=until_watched).summary
+        summary = train(
+            env, **settings, actors=2, steps=1e7, compile=False, out="run", callback=until_watched
+        ).summary
         assert words in summary["advice"]
     watcher.join()
     assert (seen[-1].state, seen[-1].bottleneck) == ("running", bottleneck) and words in seen[-1].advice

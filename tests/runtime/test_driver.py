@@ -11,6 +11,7 @@ from scripted import Steady
 import callboard
 from callboard import InputError, RunError
 from callboard.replay.rollout import RolloutBuffer
+from callboard.runtime import seating
 
 
 @pytest.mark.parametrize("lag", [0, 1, 3])
@@ -22,6 +23,15 @@ def test_round_k_acts_with_version_k_minus_lag_and_no_round_is_wasted(train, mon
     summary = train(Steady, lag=lag, steps=6 * 64 - 5, minibatch_size=16).summary
     assert seen == [max(round - lag, 0) for round in range(6)]
     assert (summary["steps"], summary["updates"]) == (6 * 64, 6 * 2 * 4)
+
+
+def test_300_actors_in_one_process_reach_the_weights_of_one(train, monkeypatch):
+    expected, seats = train("Pendulum-v1", envs=301, rollout_steps=2, steps=2400).policy.sha256, seating.Seats
+    monkeypatch.setattr(seating, "Seats", lambda host, cpus, *_: seats(host, cpus, 300, 300, False))
+    run = train("Pendulum-v1", envs=301, rollout_steps=2, steps=2400)
+    assert (
+        run.policy.sha256 == expected and '"live_actors": 300' in (run.folder / "metrics.jsonl").read_text()
+    )
 
 
 def test_autoreset_steps_are_not_counted(train):

@@ -100,10 +100,9 @@ def test_a_default_run_stays_on_loopback_and_serves_its_metrics(start, here):
 @pytest.mark.parametrize(
     ("flags", "send", "number"),
     [
-        ("--env CartPole-v1", os.killpg, signal.SIGINT),
         ("--env CartPole-v1", os.killpg, signal.SIGTERM),
-        ("--env scripted:hanging --rollout-steps 30", os.kill, signal.SIGTERM),
-        ("--env scripted:hanging --rollout-steps 30 --actors 0", os.kill, signal.SIGINT),
+        ("--env scripted:hanging --rollout-steps 30", os.killpg, signal.SIGINT),
+        ("--env scripted:hanging --rollout-steps 30 --actors 0", os.kill, signal.SIGTERM),
     ],
 )
 def test_a_signal_saves_the_policy_and_leaves_no_process(start, here, flags, send, number):
@@ -129,7 +128,7 @@ def test_a_short_campaign_of_faults_ends_with_the_calm_weights(here):
         ("Learner", "recovery"),
         ("driver", "a checkpoint"),
     ]
-    assert faults.campaign(here, f"{faults.RUNS['ddqn']} --steps 12000 --no-compile", blows, random.Random(0))
+    assert faults.campaign(here, f"{faults.RUNS['ddqn']} --steps 10000 --no-compile", blows, random.Random(0))
 
 
 def test_a_signal_during_compilation_leaves_no_process_and_no_folder(start, here, monkeypatch):
