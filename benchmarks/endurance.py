@@ -11,6 +11,10 @@ from scaling import steady
 
 FULL, INTERVAL = 1_000_000, 60
 FLAGS = f"ddqn --env LunarLander-v3 --prioritised --capacity {FULL} --warmup {FULL} --envs 32 --actors 1"
+# Box2D leaks at each reset, so memory is watched on CartPole. It is quick to fill replay, and then dawdles.
+DAWDLING = (
+    FLAGS.replace("LunarLander-v3", "sleepers:Dawdler") + " --updates-per-step 1/32 --hidden 64 --no-compile"
+)
 COST_MARK, GROWTH_MARK = 0.03, 0.05
 
 
@@ -52,7 +56,7 @@ def sizes(job):
 
 def memory(minutes=30):
     """Each end is the median over two minutes, since memory comes and goes with every checkpoint."""
-    with steady(FLAGS) as job:
+    with steady(DAWDLING) as job:
         wait_until_full(job)
         time.sleep(2 * INTERVAL)
         start, samples = job.lines()[-1], []

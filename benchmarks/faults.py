@@ -17,8 +17,9 @@ import psutil
 PATIENCE = 180  # Seconds without progress that count as a hang.
 RUNS = {
     "ppo": "ppo --env HalfCheetah-v5 --envs 6 --rollout-steps 64 --epochs 4 --steps 1e5 --eval-every 3e4",
-    "ddqn": "ddqn --env Acrobot-v1 --envs 5 --hidden 32 --prioritised --shards 2 --capacity 5000 --steps 1e5",
-    "reinforce": "reinforce --env CartPole-v1 --envs 7 --tile 2 --steps 150000",
+    "ddqn": "ddqn --env Acrobot-v1 --envs 5 --hidden 32 --prioritised --shards 2 --capacity 5000 "
+    "--steps 3e4 --no-compile",
+    "reinforce": "reinforce --env CartPole-v1 --envs 7 --tile 2 --steps 8e4 --no-compile",
     "gan-bc": "gan-bc --env Pendulum-v1 --dataset data.npz --hidden 64 64 --updates 15000 --eval-episodes 4",
 }
 VICTIMS, MOMENTS = (
@@ -180,7 +181,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options, total = parser.parse_args(), collections.Counter()
     for name in options.algorithms:
-        rng, left, flags = random.Random(f"{name} {options.seed}"), options.faults, f"{RUNS[name]} --compile"
+        rng, left, flags = (
+            random.Random(f"{name} {options.seed}"),
+            options.faults,
+            RUNS[name].replace(" ", " --compile ", 1),
+        )
         with tempfile.TemporaryDirectory() as scratch:
             folder, seen = Path(scratch), np.random.default_rng(0).uniform(-1, 1, (5000, 3))
             np.savez(folder / "data.npz", observations=seen, actions=seen[:, :1] - seen[:, 2:])

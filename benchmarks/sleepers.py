@@ -29,3 +29,17 @@ class Uneven(Sleeper):
         observation, reward, _, _, info = super().step(action)
         self.left -= 1
         return observation, reward, False, bool(self.left <= 0), info
+
+
+class Dawdler(gymnasium.Wrapper):
+    """CartPole, which after its first 32,000 steps waits 3 ms at each tenth."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps > 32_000 and self.steps % 10 == 0:
+            time.sleep(0.003)
+        return super().step(action)

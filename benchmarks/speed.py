@@ -56,14 +56,15 @@ def time_peer(peer, name, setup):
     return result["rate"], result["first_update"] - launch
 
 
-def compare(name, repeats):
+def compare(name, repeats, peers):
     workload = WORKLOADS[name]
     rows = {
         f"Callboard {flags}".strip(): functools.partial(time_callboard, workload, flags)
         for flags in ("", *workload.variants)
     }
     time_callboard(workload)  # Fills the compile cache.
-    for peer, setups in SETUPS.items():
+    for peer in peers:
+        setups = SETUPS[peer]
         rates = [time_peer(peer, name, setup)[0] for setup in setups]
         for setup, rate in zip(setups, rates, strict=True):
             print(f"{name}: {peer} {setup}: {rate:,.0f} steps/s", file=sys.stderr)
@@ -71,7 +72,7 @@ def compare(name, repeats):
     turns = [{row: timer() for row, timer in rows.items()} for _ in range(repeats)]
 
     medians = {row: statistics.median(turn[row][0] for turn in turns) for row in rows}
-    fastest = max(medians[peer] for peer in SETUPS)
+    fastest = max(medians[peer] for peer in peers)
     print(f"\n| `{name}` | steps/s | range | × fastest peer | start to first updates |\n|{' --- |' * 5}")
     for row, median in medians.items():
         rates, start_ups = zip(*(turn[row] for turn in turns), strict=True)
@@ -88,8 +89,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", default=list(SETUPS), choices=SETUPS)
     options = parser.parse_args()
-    missed = [name for name in options.workloads if not compare(name, options.repeats)]
+    missed = [name for name in options.workloads if not compare(name, options.repeats, options.peers)]
     return bool(missed)
 
 

@@ -110,7 +110,8 @@ class RayHost:
                 number = self._stirred.get_nowait()
 
     def loss(self, number: int, how: str) -> RunError:
-        watched = self._watchdog.watched[number]
+        if (watched := self._watchdog.watched.get(number)) is None:
+            return Lost(f"a process, {how}", number)
         return watched.verdict or Lost(f"{watched.seat.role}{self._watchdog.node_of(number)}, {how}", number)
 
     def close(self) -> None:
@@ -204,6 +205,8 @@ class _RayProcess:
         cause = error.cause
         while isinstance(cause, exceptions.RayTaskError):  # It came with an argument.
             cause = cause.cause
+        if isinstance(cause, Lost) and self.host:  # The driver knows more of a buffer than its caller did.
+            return self.host.loss(cause.process, "which died")
         if isinstance(cause, RunError | InputError):
             return cause
         if isinstance(cause, exceptions.RayError):
