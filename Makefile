@@ -4,7 +4,7 @@ BENCHMARK ?= speed
 BIN := $(VENV)/bin
 SOURCE := app core actors replay learner runtime
 # A strict editable install is a tree of links, which mypy can follow. A new source file needs a new link.
-EDITABLE := --quiet --no-compile --config-settings editable_mode=strict --editable
+EDITABLE := --quiet --config-settings editable_mode=strict --editable
 
 .PHONY: demo test lint benchmark
 

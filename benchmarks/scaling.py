@@ -31,7 +31,7 @@ def steady(flags):
             job.driver.wait()
 
 
-def rate(flags, seconds=20):
+def rate(flags, seconds=15):
     with steady(flags) as job:
         first = job.lines()[-1]
         job.until(lambda: job.lines()[-1]["seconds"] >= first["seconds"] + seconds, pause=1)
@@ -40,14 +40,14 @@ def rate(flags, seconds=20):
 
 
 def actors():
-    one, many = (rate(f"ppo --env sleepers:Sleeper --actors {count}") for count in (1, 16))
+    one, many = (rate(f"ppo --env sleepers:Sleeper --no-compile --actors {count}") for count in (1, 16))
     print(f"1 actor: {one:,.0f} steps/s. 16 actors: {many:,.0f}, or {many / one / 16:.1%} of 16 times that.")
     return many >= MARK * 16 * one
 
 
 def pacing():
     for algorithm in ("ppo", "ddqn --hidden 64 64", "reinforce"):
-        flags = f"{algorithm} --env sleepers:Uneven --envs 8 --actors 8"
+        flags = f"{algorithm} --env sleepers:Uneven --envs 8 --actors 8 --no-compile"
         flags += " --wrappers DiscretizeAction(bins=5)" * algorithm.startswith("ddqn")
         lockstep, free = rate(flags), rate(f"{flags} --pacing free")
         print(

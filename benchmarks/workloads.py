@@ -31,12 +31,12 @@ class Workload:
 
 
 WORKLOADS = {
-    "cartpole": Workload("ppo", PPOWork("CartPole-v1", 64, 64, 1024, 4), 2_500_000, 3, ("--no-native",)),
-    "cheetah": Workload("ppo", PPOWork("HalfCheetah-v5", 8, 256, 64, 10), 300_000, 3),
+    "cartpole": Workload("ppo", PPOWork("CartPole-v1", 64, 64, 1024, 4), 1_500_000, 3, ("--no-native",)),
+    "cheetah": Workload("ppo", PPOWork("HalfCheetah-v5", 8, 256, 64, 10), 200_000, 3),
     "lander": Workload(
         "ddqn",
         DQNWork("LunarLander-v3", 8, 128, 0.25),
-        100_000,
+        60_000,
         2.5,
         ("--prioritised", "--precision=float32"),
     ),
