@@ -6,6 +6,9 @@ SOURCE := app core actors replay learner runtime
 # A strict editable install is a tree of links, which mypy can follow. A new source file needs a new link.
 EDITABLE := --quiet --config-settings editable_mode=strict --editable
 
+# The tests start many processes. What they import is compiled once, at its first use.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint benchmark
 
 demo: $(VENV)/.base
@@ -32,7 +35,7 @@ $(VENV)/.base: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/pip
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt $(EDITABLE) '.[all,dev]'
+	$(BIN)/pip install --constraint constraints.txt --no-compile $(EDITABLE) '.[all,dev]'
 	touch $@
 
 $(VENV)-peers/.installed: pyproject.toml benchmarks/requirements.txt $(SOURCE) | $(VENV)-peers/bin/pip

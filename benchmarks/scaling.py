@@ -40,7 +40,7 @@ def rate(flags, seconds=15):
 
 
 def actors():
-    one, many = (rate(f"ppo --env sleepers:Sleeper --no-compile --actors {count}") for count in (1, 16))
+    one, many = (rate(f"ppo --env sleepers:Sleeper --actors {count}") for count in (1, 16))
     print(f"1 actor: {one:,.0f} steps/s. 16 actors: {many:,.0f}, or {many / one / 16:.1%} of 16 times that.")
     return many >= MARK * 16 * one
 

@@ -38,6 +38,6 @@ WORKLOADS = {
         DQNWork("LunarLander-v3", 8, 128, 0.25),
         60_000,
         2.5,
-        ("--prioritised", "--precision=float32"),
+        ("--precision=float32",),
     ),
 }

@@ -222,9 +222,12 @@ class Crew:
         self.must_deal |= bool(loads) and max(loads) - min(loads) > 1 and not is_moving
 
     def _lose(self, member: Member, loss: Lost) -> None:
+        was_seated = member in self.members or member.process.number in self.host.signs()
         self.host.end([member.process])
-        self.stage.health.restarts["actors"] += 1
-        if member in self.requested:
+        self.stage.health.restarts["actors"] += was_seated
+        if not was_seated:  # Ray keeps offering a dead node for up to a minute.
+            self.requested.remove(member)
+        elif member in self.requested:
             self.requested.remove(member)
             self.failed_starts += 1
             if self.failed_starts > REPEATS * (len(self.requested) + 1):

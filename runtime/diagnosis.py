@@ -30,18 +30,16 @@ def stuck(signs: Mapping[int, Sign], done: Mapping[str, float]) -> Diagnosis | N
     )
 
 
-def slow(done: Mapping[str, float], task: Task, actors: int, shards: int, is_local: bool) -> Diagnosis:
+def slow(done: Mapping[str, float], task: Task, actors: int, is_local: bool) -> Diagnosis:
     """`done` is what the counters have gained over some rounds."""
     work = {role: done[f"{role}_work_seconds"] for role in ROLES}
     if not work["learner"]:
         return Diagnosis(None, "It is too early to say what the limit is.")
-    each = {
-        "actors": work["actors"] / max(actors, 1),
-        "buffers": work["buffers"] / shards,
-        "learner": work["learner"],
-    }
+    seconds = work["learner"] + done["learner_wait_seconds"]
+    # The time of one process, in each role. The number of actors may have changed meanwhile.
+    each = {role: seconds * work[role] / (work[role] + done[f"{role}_wait_seconds"] or 1) for role in ROLES}
     limit = max(each, key=each.__getitem__)
-    share = min(each[limit] / (work["learner"] + done["learner_wait_seconds"]), 1)
+    share = each[limit] / seconds
     if share < BUSY and not is_local:
         return Diagnosis(
             "waiting", f"No part works more than {share:.0%} of the time. {_overlap(task, actors)}"

@@ -30,7 +30,7 @@ from callboard.runtime.signals import orderly_ending
 from callboard.runtime.stage import REPEATS, Stage
 from callboard.runtime.team import Standing, Team
 
-REPORT_SECONDS = 1.0
+REPORT_SECONDS, DEAD_NODE_SECONDS = 1.0, 120
 Callback = Callable[[dict[str, float]], object]
 
 
@@ -154,7 +154,11 @@ class Driver:
         return run
 
     def _lead(self, team: Team, checkpoint: Checkpoint | None) -> None:
-        started = team.start(checkpoint, self.store, lambda: self.examiner.start(has_seats=not self.losses))
+        started = team.start(
+            checkpoint,
+            self.store,
+            lambda: self.examiner.start(has_seats=not self.stage.health.restarts.total()),
+        )
         self._begin(started, team.standing, checkpoint)
         self.saved, due = team.standing.rounds, time.monotonic() + self.interval
         with self.stage.ending.deferred():
@@ -247,7 +251,8 @@ class Driver:
         is_learner = any(loss.process == each.number for each in team.services[:1])
         self.stage.health.restarts["learner" if is_learner else "buffers"] += 1
         team.close()
-        self.losses += 1
+        # Ray keeps offering a dead node for up to a minute, and what it sends there never starts.
+        self.losses += team.is_seated or time.monotonic() - self.stage.health.last_round > DEAD_NODE_SECONDS
         if self.losses > REPEATS:
             raise RunError(
                 f"Lost {loss}. That is {self.losses} losses without getting past round {self.furthest}."

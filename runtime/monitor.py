@@ -33,8 +33,7 @@ class Monitor:
         history = [done for _, done in self.metrics.history] or [self.metrics.done]
         first, last = history[1 if len(history) > 2 else 0], history[-1]
         gained = {key: last[key] - first[key] for key in last}
-        shards, is_local = self.metrics.spec.shards, self.stage.where.actors == 0
-        return diagnosis.slow(gained, self.stage.plan.task, actors, shards, is_local)
+        return diagnosis.slow(gained, self.stage.plan.task, actors, self.stage.where.actors == 0)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -132,6 +132,13 @@ def _pins(on: tuple[str, ...]) -> tuple[dict[str, str], dict[str, float]]:
     return labels, {each: SHARE for each in on if "=" not in each}
 
 
+def _refuse_missing_module(error: Exception) -> None:
+    if missing := re.search(r"No module named '[^']*'", str(error)):
+        raise RunError(
+            f"{missing[0]} on a worker. Install it on every node, or keep it in the current folder."
+        ) from None
+
+
 class _Shell:
     """What Ray hosts. It gives signs of life before anything slow is imported."""
 
@@ -192,6 +199,7 @@ class _RayProcess:
         except exceptions.RayTaskError as error:
             raise self._failure(error) from None
         except exceptions.RayError as error:
+            _refuse_missing_module(error)
             how = (
                 "which ran out of memory" if isinstance(error, exceptions.OutOfMemoryError) else "which died"
             )
@@ -211,9 +219,6 @@ class _RayProcess:
             return cause
         if isinstance(cause, exceptions.RayError):
             return Lost(f"a buffer or its data, which {self.seat.role} could not reach")
-        if missing := re.search(r"No module named '[^']*'", str(error)):
-            return RunError(
-                f"{missing[0]} on a worker. Install it on every node, or keep it in the current folder."
-            )
+        _refuse_missing_module(error)
         trace = error.traceback_str[error.traceback_str.find("  File") :].rstrip()
         return RunError(f"{self.seat.role.capitalize()} failed:\n{trace}")

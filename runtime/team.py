@@ -58,6 +58,7 @@ class Team:
         self.lessons: deque[Lesson] = deque()
         self.services: list[Process] = []
         self.crew: Crew | None = None
+        self.is_seated = False
         self.is_steady = False  # Whether its state could be saved, once the learner has caught up.
 
     def start(self, checkpoint: Checkpoint | None, store: Checkpoints, seated: Callable[[], None]) -> Started:
@@ -74,6 +75,7 @@ class Team:
             "start", self.shards, self.plan.algorithm, self.task, device, saved.get("learner")
         )
         self.host.await_seats(self.services)
+        self.is_seated = True
         seated()
         self.crew = Crew(self.stage, self.shards, self.pacing, round, self.states)
         results(self.shards, starting)

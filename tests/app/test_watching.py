@@ -81,5 +81,6 @@ def test_the_limit_of_four_actors_over_ten_seconds(work, lag, bottleneck, more, 
         zip(["actors_work_seconds", "buffers_work_seconds", "learner_work_seconds"], work, strict=True)
     )
     task = Task(None, 1, 0, 32, lag, False, 32, 1, False)
-    found = diagnosis.slow(done | {"learner_wait_seconds": 10 - work[2]}, task, 4, 1, is_local=False)
+    done |= {"actors_wait_seconds": 40 - work[0], "buffers_wait_seconds": 10 - work[1]}
+    found = diagnosis.slow(done | {"learner_wait_seconds": 10 - work[2]}, task, 4, is_local=False)
     assert (found.bottleneck, found.more_cpus) == (bottleneck, more) and words in found.advice

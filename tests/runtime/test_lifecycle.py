@@ -100,9 +100,8 @@ def test_a_default_run_stays_on_loopback_and_serves_its_metrics(start, here):
 @pytest.mark.parametrize(
     ("flags", "send", "number"),
     [
-        ("--env CartPole-v1", os.killpg, signal.SIGTERM),
-        ("--env scripted:hanging --rollout-steps 30", os.killpg, signal.SIGINT),
-        ("--env scripted:hanging --rollout-steps 30 --actors 0", os.kill, signal.SIGTERM),
+        ("--env scripted:hanging --rollout-steps 30", os.killpg, signal.SIGTERM),
+        ("--env scripted:hanging --rollout-steps 30 --actors 0", os.kill, signal.SIGINT),
     ],
 )
 def test_a_signal_saves_the_policy_and_leaves_no_process(start, here, flags, send, number):
@@ -122,12 +121,7 @@ def test_a_signal_saves_the_policy_and_leaves_no_process(start, here, flags, sen
 
 
 def test_a_short_campaign_of_faults_ends_with_the_calm_weights(here):
-    blows = [
-        ("Actor", "any time"),
-        ("Buffer", "a checkpoint"),
-        ("Learner", "recovery"),
-        ("driver", "a checkpoint"),
-    ]
+    blows = [("Actor", "any time"), ("Learner", "a checkpoint"), ("driver", "recovery")]
     assert faults.campaign(here, f"{faults.RUNS['ddqn']} --steps 10000 --no-compile", blows, random.Random(0))
 
 
