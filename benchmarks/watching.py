@@ -40,7 +40,7 @@ def main():
         marks.append((line["seconds"], spent.copy()))
         opener.open(f"http://127.0.0.1:{PORT}").read()
 
-    work = {"envs": 64, "rollout_steps": 64, "minibatch_size": 1024, "epochs": 4, "steps": 2_500_000}
+    work = {"envs": 64, "rollout_steps": 64, "minibatch_size": 1024, "epochs": 4, "steps": 1_500_000}
     with (
         timed(metrics.Metrics, "record"),
         timed(metrics.Metrics, "report"),
