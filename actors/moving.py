@@ -45,6 +45,11 @@ def describe(tile: Tile, segment: Segment) -> dict[int, LaneState]:
     return states
 
 
+def needs_replay(state: LaneState) -> bool:
+    """Otherwise its snapshot is of the segment's end, and holds everything."""
+    return "observations" not in (state["snapshot"] or ())
+
+
 def take_over(tile: Tile, column: int, other: Tile) -> None:
     """Move a single environment, as it lives, between two tiles of one actor."""
     theirs = other.envs.index(tile.envs[column])
@@ -58,7 +63,7 @@ def rebuild(tile: Tile, column: int, state: LaneState, seconds: float) -> str:
     lane, columns = tile.open(column, state["seed"]), tile.columns(column)
     snapshot = lane.before_reset = state["snapshot"]
     with tile.watched():
-        if snapshot and "observations" in snapshot:
+        if snapshot and not needs_replay(state):
             lane.snapshots.give(snapshot, state["episode_lengths"][0])
             tile.stepper.resetting[columns], obstacle = snapshot["resetting"], ""
             for current, observations in zip(tile.observer.current, snapshot["observations"], strict=True):

@@ -12,7 +12,7 @@ from typing import Any
 from callboard import config
 from callboard.core.errors import InputError
 from callboard.runtime import run_folder
-from callboard.runtime.catalogue import ROLES
+from callboard.runtime.catalogue import RESTARTED
 
 SILENT_SECONDS = 30  # A live driver writes its status every second.
 TAIL_BYTES = 2**20
@@ -101,7 +101,7 @@ def _read(folder: Path, is_live: bool) -> Status:
         seconds_left=max(length - progress, 0) / rate if rate and length else None,
         episode_return=line.get("episode_return", line.get("eval_return")),
         health={name: health[name] for name in HEALTH} if state == "running" else {},
-        restarts={role: health.get(f"{role}_restarts", 0) for role in (*ROLES, "environments")},
+        restarts={role: health.get(f"{role}_restarts", 0) for role in RESTARTED},
         exact=bool(record.get("exact", health.get("exact", True))),
         inexact_because=record.get("inexact_because", []),
         bottleneck=record.get("bottleneck"),

@@ -76,6 +76,11 @@ class Task:
     max_lag: int = 0  # Of free pacing. 0 is lockstep.
     precision: str = "float32"
 
+    @property
+    def unit(self) -> str:
+        """What `steps` and `horizon` count."""
+        return "updates" if self.demonstrations else "steps"
+
     def policy(
         self, hidden: tuple[int, ...], activation: Activation, normalise: bool, **more: Any
     ) -> PolicySpec:
@@ -87,6 +92,10 @@ class Task:
         """The environments of each lane: one, or a native vector that is a tile wide."""
         width = self.tile if self.native else 1
         return [range(first, min(first + width, self.envs)) for first in range(0, self.envs, width)]
+
+    def most_lanes(self) -> int:
+        """With free pacing, further actors bring lanes of their own."""
+        return len(self.lanes()) * max(self.max_lag, 1)
 
     def tiles(self, lanes: list[range]) -> list[list[range]]:
         """`lanes`, which are in order, by the tile that they sit in."""

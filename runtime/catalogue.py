@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 ROLES = "actors", "buffers", "learner"
+RESTARTED = *ROLES, "environments"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ CATALOGUE = (
     Declared("round_age_seconds", "Time since the last round ended"),
     Declared("live_actors", "Actors that are ready for lanes"),
     Declared("live_nodes", "Nodes that hold a process of the run"),
-    Declared("restarts", "Processes lost, and environments restarted", "counter", (*ROLES, "environments")),
+    Declared("restarts", "Processes lost, and environments restarted", "counter", RESTARTED),
     Declared("checkpoint_age_seconds", "Time since the last checkpoint, or else since the start"),
     Declared("checkpoint_interval_seconds", "The time that is meant to lie between two; 0 is never"),
     Declared("checkpoint_duration_seconds", "Time for which the last checkpoint held up the learner"),

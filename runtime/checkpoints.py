@@ -30,6 +30,9 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]
     shards: list[Stored]
 
+    def piece_names(self) -> set[str]:
+        return {name for shard in self.shards for name, _ in shard.pieces}
+
 
 class Damaged(RunError):
     pass
@@ -65,7 +68,7 @@ class Checkpoints:
         )
         with replacing(file) as partial, partial.open("wb") as stream:
             stream.writelines([hashlib.sha256(content.data).digest(), content.data])
-        self.pieces[file] = {name for shard in checkpoint.shards for name, _ in shard.pieces}
+        self.pieces[file] = checkpoint.piece_names()
 
     def write_piece(self, frame: wire.Frame) -> str:
         name = hashlib.sha256(frame.data).hexdigest()
@@ -109,9 +112,9 @@ class Checkpoints:
             raise InputError(
                 f"{file} has format {stored['format']}, and this Callboard reads up to {FORMAT}. Upgrade it."
             )
-        shards = [Stored(*shard) for shard in stored["shards"]]
-        self.pieces[file] = {name for shard in shards for name, _ in shard.pieces}
-        return Checkpoint(stored["state"], shards)
+        checkpoint = Checkpoint(stored["state"], [Stored(*shard) for shard in stored["shards"]])
+        self.pieces[file] = checkpoint.piece_names()
+        return checkpoint
 
     def _fall_back(self, damaged: list[Path], to: str, checkpoint: Checkpoint | None) -> Checkpoint | None:
         for file in damaged:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from callboard.actors import moving
 from callboard.actors.actor import Arrival, Collected
 from callboard.core.errors import LaneFault, Lost, RunError
 from callboard.core.messages import LaneState
@@ -137,7 +138,7 @@ class Crew:
 
     def _await_actors(self) -> None:
         waited, limit = time.monotonic() - self.changed, self.stage.where.wait_seconds
-        if not self.has_complained and waited > min(watchdog.PATIENCE_SECONDS, limit / 2):
+        if not self.has_complained and waited > watchdog.patience(limit):
             seated = self.host.signs()
             if not any(member.process.number in seated for member in self.requested):
                 self.has_complained = True
@@ -167,7 +168,7 @@ class Crew:
 
     def _replay_seconds(self, lane: Lane) -> float:
         state = lane.state
-        if state is None or self.task.native or "observations" in (state["snapshot"] or ()):
+        if state is None or self.task.native or not moving.needs_replay(state):
             return 0
         length = state["episode_lengths"][0]
         seconds, is_forgotten = length * self.step_seconds, length and not state["actions"]

@@ -55,7 +55,7 @@ def slow(done: Mapping[str, float], task: Task, actors: int, is_local: bool) -> 
         remedy = "Where it is replay, raise --shards."
         return Diagnosis(limit, f"The buffer is the limit, {busy}, and more actors won't help. {remedy}")
     enough = math.ceil(work["actors"] / max(each["learner"], each["buffers"]))
-    lanes = len(task.lanes()) * max(task.max_lag, 1)
+    lanes = task.most_lanes()
     more, advice = max(min(enough, lanes) - actors, 0), f"The actors are the limit, {busy}."
     if more:
         advice += f" Up to {more:,} more CPU{'s' * (more > 1)} would help{', without --actors 0' * is_local}."

@@ -50,7 +50,7 @@ def train(
     recovery: Recovery,
     callback: Callback | None,
 ) -> Run:
-    task, unit = plan.task, "updates" if plan.task.demonstrations else "steps"
+    task, unit = plan.task, plan.task.unit
     display, label = Display(task.steps, unit, where.quiet), f"{plan.algorithm.name}-{plan.subject}"
     with orderly_ending() as ending, contextlib.ExitStack() as stack:
         folder = stack.enter_context(run_folder.reserve(placement.out, label, recovery.resume))
@@ -91,9 +91,8 @@ def train(
 def _needs(plan: Plan, placement: Placement) -> seating.Needs:
     """With a dataset, the actors are there to evaluate. Otherwise one more process does that."""
     task, spec, is_examined = plan.task, plan.algorithm.buffer(plan.task), bool(plan.eval_every)
-    lanes = len(task.lanes()) * max(task.max_lag, 1)
     return seating.Needs(
-        lanes=plan.evaluation.episodes * is_examined if task.demonstrations else lanes,
+        lanes=plan.evaluation.episodes * is_examined if task.demonstrations else task.most_lanes(),
         source=plan.source,
         users_code=(plan.algorithm, task.encoder),
         others=1 + spec.shards + (is_examined and not task.demonstrations),

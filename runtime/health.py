@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from callboard.runtime.catalogue import ROLES
+from callboard.runtime.catalogue import RESTARTED
 from callboard.runtime.hosts import Sign
 
 
@@ -26,7 +26,7 @@ class Health:
             "round_age_seconds": now - self.last_round,
             "live_actors": self.actors,
             "live_nodes": len({sign.node for sign in self.signs().values()}),
-            **{f"{role}_restarts": self.restarts[role] for role in (*ROLES, "environments")},
+            **{f"{role}_restarts": self.restarts[role] for role in RESTARTED},
             "checkpoint_age_seconds": now - self.last_checkpoint,
             "checkpoint_interval_seconds": self.checkpoint_interval,
             **({} if duration is None else {"checkpoint_duration_seconds": duration}),

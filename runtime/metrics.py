@@ -94,6 +94,15 @@ class Metrics:
         self.history = deque([*self.history, (time.monotonic(), dict(self.done))], self.history.maxlen)
         return self.latest
 
+    def lately(self) -> tuple[float, dict[str, float]]:
+        """The time that the last reports span, and what `done` gained in it.
+
+        The first round is left out where there are others, since it warms up.
+        """
+        history = list(self.history) or [(0, self.done)]
+        (start, first), (end, last) = history[1 if len(history) > 2 else 0], history[-1]
+        return end - start, {key: last[key] - first[key] for key in last}
+
     def save(self) -> tuple[Any, ...]:
         return self.latest, self._episodes, list(self._recent), self.seconds
 

@@ -29,10 +29,7 @@ class Monitor:
         return self.limit(health.actors)
 
     def limit(self, actors: int) -> Diagnosis:
-        """Over the last reports. The first round is left out where there are others, since it warms up."""
-        history = [done for _, done in self.metrics.history] or [self.metrics.done]
-        first, last = history[1 if len(history) > 2 else 0], history[-1]
-        gained = {key: last[key] - first[key] for key in last}
+        _, gained = self.metrics.lately()
         return diagnosis.slow(gained, self.stage.plan.task, actors, self.stage.where.actors == 0)
 
     @contextlib.contextmanager
@@ -59,11 +56,10 @@ class Monitor:
             self.file.unlink(missing_ok=True)
 
     def _status(self) -> dict[str, object]:
-        history, unit = self.metrics.history, self.stage.display.unit
-        (start, first), (end, last) = history[1 if len(history) > 2 else 0], history[-1]
+        seconds, gained = self.metrics.lately()
         return {
             "written": time.time(),
-            "per_second": (last[unit] - first[unit]) / (end - start) if end > start else 0,
+            "per_second": gained[self.stage.plan.task.unit] / seconds if seconds else 0,
             "health": self.stage.health.figures(),
             "inexact_because": self.stage.health.inexact,
             **self.diagnose()._asdict(),

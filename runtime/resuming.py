@@ -45,8 +45,7 @@ def finished(plan: Plan, folder: Path) -> tuple[Policy, dict[str, Any]] | None:
     """The policy and summary of a run that has nothing left to do."""
     try:
         summary = json.loads((folder / run_folder.SUMMARY).read_bytes())
-        progress = summary["updates" if plan.task.demonstrations else "steps"]
-        if summary["status"] == "finished" and progress >= plan.task.steps:
+        if summary["status"] == "finished" and summary[plan.task.unit] >= plan.task.steps:
             return policy_file.read(folder / run_folder.POLICY, plan.task.encoder), summary
     except (OSError, ValueError, KeyError, TypeError):
         pass  # The checkpoint gives both again.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from callboard.actors import checkup
+from callboard.actors import checkup, moving
 from callboard.core.errors import LaneFault, RunError
 from callboard.core.messages import LaneState
 from callboard.runtime.display import Display
@@ -43,7 +43,7 @@ class Stage:
             place, usable = "in this process", ""
             if self.where.actors != 0:
                 place = f"on {seats.actors} actor{'s' * (seats.actors > 1)}"
-                usable = f"; the run can use {min(lanes * max(task.max_lag, 1) + 1, cpus)} of {cpus} CPUs"
+                usable = f"; the run can use {min(task.most_lanes() + 1, cpus)} of {cpus} CPUs"
             say(f"{task.envs} environments in {lanes} lane{'s' * (lanes > 1)} {place}, {learner}{usable}")
             if (wanted := self.where.actors or 0) > seats.most_actors:
                 remedy = "Raise --envs, or lower --tile," if task.native else "Raise --envs"
@@ -85,8 +85,9 @@ class Stage:
             self.display.say(f"An actor joined, which makes {actors}.")
 
     def rebuilt(self, states: Sequence[LaneState | None], obstacles: list[str]) -> None:
-        snapshots = [state["snapshot"] for state in states if state]
-        self.has_replayed |= any(each is not None and "observations" not in each for each in snapshots)
+        self.has_replayed |= any(
+            state["snapshot"] is not None and moving.needs_replay(state) for state in states if state
+        )
         for obstacle in obstacles:
             self.doubt(
                 f"a lane of {self.plan.subject} could not be rebuilt, and began a new episode: {obstacle}"

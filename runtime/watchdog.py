@@ -101,9 +101,13 @@ class Watchdog:
             return Lost(cause, number) if each.silence >= self.silence_seconds else None
         if each.seat.is_optional:
             return None
-        if 0 <= each.silence - min(PATIENCE_SECONDS, self.wait_seconds / 2) < self._interval:
+        if 0 <= each.silence - patience(self.wait_seconds) < self._interval:
             self.warn(waiting(each.seat, self.wait_seconds))
         return no_seat(each.seat, self.wait_seconds) if each.silence >= self.wait_seconds else None
+
+
+def patience(wait_seconds: float) -> float:
+    return min(PATIENCE_SECONDS, wait_seconds / 2)
 
 
 def waiting(seat: Seat, seconds: float) -> str:
