@@ -16,7 +16,7 @@ from callboard.actors.tiles import Tile
 from callboard.core import seeds
 from callboard.core.errors import InputError
 from callboard.core.experiment import Task
-from callboard.core.networks import PolicyNetwork, one_thread
+from callboard.core.networks import PolicyNetwork, threads
 from callboard.core.settings import setting, settings
 from callboard.core.spaces import ActionMap, Array, Spaces
 
@@ -107,7 +107,7 @@ class Player:
         options: dict[str, Any] = {"greedy": not self.plan.sample, "to_environment": self.to_environment}
         for hosted in self.task.tiles(lanes):
             with (
-                one_thread(),
+                threads(1),
                 contextlib.closing(Tile(self.source, self.task, hosted, evaluation=True, **options)) as tile,
             ):
                 for column in tile.ranges:

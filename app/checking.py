@@ -12,7 +12,7 @@ from callboard.actors.actor import Actor, Arrival
 from callboard.core.errors import InputError
 from callboard.core.experiment import Experiment, Task
 from callboard.core.messages import Weights
-from callboard.core.networks import one_thread
+from callboard.core.networks import threads
 from callboard.core.specs import RolloutSpec
 from callboard.learner.ppo import PPO
 from callboard.replay.rollout import join
@@ -64,7 +64,7 @@ class Checkup:
         return "\n".join(f"{name:<24}{value}" for name, value in rows.items())
 
 
-@one_thread()
+@threads(1)
 def check(env: Any, **settings: Any) -> Checkup:
     """Every flag of `callboard check` is a keyword."""
     source = sources.find(sources.Environment(env=env, **settings))

@@ -51,14 +51,18 @@ class Experiment:
     )
     eval_episodes: int = setting(20, "episodes in each of them", min=1, max=100_000)
     compile: bool | None = setting(None, "compile the update (default: if the run is long enough to gain)")
-    precision: Literal["float32", "mixed"] = setting(
-        "float32", "mixed rounds a compiled update's large products to bfloat16, on processors that have it"
+    precision: Literal["float32", "mixed"] | None = setting(
+        None,
+        "mixed rounds convolutions and large products, where that is faster (default: with images)",
+    )
+    threads: int | None = setting(
+        None, "threads of a learner on a CPU (default: by its update's size, up to 8)", min=1, max=1_024
     )
 
 
 @dataclass(frozen=True)
 class Task:
-    """What actors and algorithms need to know of a run, with nothing left to choose but compilation."""
+    """What actors and algorithms need to know of a run. Only `compile` and `threads` may still be open."""
 
     spaces: Spaces
     steps: int
@@ -75,6 +79,7 @@ class Task:
     initial: tuple[PolicySpec, dict[str, Array]] | None = None  # The policy that the run starts from.
     max_lag: int = 0  # Of free pacing. 0 is lockstep.
     precision: str = "float32"
+    threads: int | None = None
 
     @property
     def unit(self) -> str:
@@ -86,7 +91,8 @@ class Task:
     ) -> PolicySpec:
         """An algorithm's policy, with the run's encoder and, from an earlier policy, its squashing."""
         more.setdefault("squash", self.initial is not None and self.initial[0].squash)
-        return PolicySpec(self.spaces, hidden, activation, normalise, encoder=self.encoder, **more)
+        more |= {"encoder": self.encoder, "mixed": self.precision == "mixed"}
+        return PolicySpec(self.spaces, hidden, activation, normalise, **more)
 
     def lanes(self) -> list[range]:
         """The environments of each lane: one, or a native vector that is a tile wide."""

@@ -21,11 +21,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class Compilation:
-    """Whether a learner's update is compiled, and if it should have been and is not, why."""
+    """How a learner's update runs. Each of the first three changes its last bits."""
 
     compiled: bool
-    obstacle: str = ""
     precision: str = "float32"
+    threads: int = 1
+    obstacle: str = ""  # Why it is not compiled, where it should have been.
 
 
 class Buffer(Protocol):

@@ -1,10 +1,21 @@
 """What a process's arithmetic depends on, beyond the run's settings."""
 
 import importlib.metadata
+import os
 import platform
 import zlib
+from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
+
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def cpus() -> int:
+    """That this process may use, by its affinity and its container's quota."""
+    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
+    allowed = len(os.sched_getaffinity(0))
+    return allowed if quota == "max" else max(min(allowed, int(quota) // int(period)), 1)
 
 
 def processor() -> str:

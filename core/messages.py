@@ -92,6 +92,7 @@ class Demonstrations:
     first: int  # Rows that came before these.
     observations: list[Array]  # [M, ...] for each leaf, raw. They have no action mask.
     actions: Array  # [M, D], as a network would give them.
+    rows: Array | None = None  # [M], sent in place of those two to a learner that holds the dataset.
 
 
 class Priorities(NamedTuple):

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +18,20 @@ from callboard.core.specs import PolicySpec
 
 
 @contextlib.contextmanager
-def one_thread() -> Iterator[None]:
+def threads(count: int) -> Iterator[None]:
     """The order of a sum, and so its last bit, depends on the number of threads that share it."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(before)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 @contextlib.contextmanager
@@ -64,9 +70,9 @@ class NatureCNN(nn.Module):
 
     width = 512
 
-    def __init__(self, channels: int, rows: int, columns: int) -> None:
+    def __init__(self, channels: int, rows: int, columns: int, mixed: bool) -> None:
         super().__init__()
-        self.layers = nn.Sequential()
+        self.layers, self.mixed = nn.Sequential(), mixed
         for filters, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
             self.layers.extend(nn.Sequential(nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()))
             channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
@@ -75,8 +81,11 @@ class NatureCNN(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        encoded: Tensor = self.layers(images.contiguous(memory_format=torch.channels_last) / 255)
-        return encoded
+        images = images.contiguous(memory_format=torch.channels_last)
+        if not (self.mixed and has_bfloat16(images.device)):
+            return cast(Tensor, self.layers(images / 255))
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return cast(Tensor, self.layers(images.bfloat16() / 255).float())
 
 
 class UsersEncoder(nn.Module):
@@ -125,7 +134,7 @@ class Trunk(nn.Module):
         else:
             for index, part in enumerate(inputs):
                 if isinstance(part, Pixels):
-                    self.cnns[str(index)] = NatureCNN(*part.shape)
+                    self.cnns[str(index)] = NatureCNN(*part.shape, spec.mixed)
                 self.width += part.width if isinstance(part, Standardise | OneHot) else NatureCNN.width
         for width in spec.hidden:
             self.layers.append(nn.Linear(self.width, width))
@@ -140,9 +149,7 @@ class Trunk(nn.Module):
             parts[int(index)] = cnn(parts[int(index)])
         parts += extra
         features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        for (
-            layer
-        ) in self.layers:  # In a small network, a module's search for hooks costs as much as its work.
+        for layer in self.layers:  # In a small network, the search for hooks costs as much as the work.
             features = layer.forward(features)
         return features
 
@@ -200,9 +207,9 @@ class PolicyNetwork(nn.Module):
     def act(self, observations: Sequence[Tensor], noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The actions for raw observations, greedy without `noise`, and the outputs that they came from."""
         outputs = self.forward(self.inputs.forward(observations), noise)
-        return self.distribution.mode(outputs) if noise is None else self.distribution.sample(
-            outputs, noise
-        ), outputs
+        if noise is None:
+            return self.distribution.mode(outputs), outputs
+        return self.distribution.sample(outputs, noise), outputs
 
     def arrays(self) -> dict[str, Array]:
         return {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.state_dict().items()}

@@ -1,5 +1,6 @@
 """A trained policy: raw observations in, the environment's own actions out."""
 
+import dataclasses
 import hashlib
 import math
 from typing import Any
@@ -19,8 +20,9 @@ class Policy:
     def __init__(
         self, spec: PolicySpec, arrays: dict[str, Array], recipe: dict[str, Any], native: bool
     ) -> None:
-        self.spec, self.arrays, self.recipe, self.native = spec, arrays, recipe, native
-        self.network = PolicyNetwork(spec).requires_grad_(False)
+        self.spec, self.arrays = dataclasses.replace(spec, mixed=False), arrays
+        self.recipe, self.native = recipe, native
+        self.network = PolicyNetwork(self.spec).requires_grad_(False)
         self.network.load(arrays)
         self._to_environment = ActionMap(spec.spaces.action)
 

@@ -34,6 +34,7 @@ def to_bytes(policy: Policy) -> bytes:
     recipe = {key: withheld(value) if key == "env_kwargs" else value for key, value in policy.recipe.items()}
     encoder = None if policy.spec.encoder is None else name_of(policy.spec.encoder)
     spec = dataclasses.asdict(dataclasses.replace(policy.spec, encoder=encoder))
+    del spec["mixed"]
     header = {"format": FORMAT_VERSION, "recipe": recipe, "native": policy.native, "spec": spec}
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.asarray(array, order="C") for name, array in policy.arrays.items()}

@@ -20,6 +20,7 @@ class PolicySpec:
     noise: int = 0  # Dimensions of noise that join the inputs.
     squash: bool = False  # Whether the outputs for bounded real actions pass through tanh.
     encoder: Any = None  # The user's own: an `nn.Module`, or a function or class that makes one.
+    mixed: bool = False  # Whether the CNN computes in bfloat16, where that is native. Only training does.
 
 
 @dataclass(frozen=True)

@@ -46,8 +46,7 @@ class A2CLearner:
             kit.Adam.start(self.flat.read()),
             kit.example(self.network.policy, task.spaces, self.rows, ("advantages", "returns", "mask")),
             scheduled=("rate",),
-            compile=task.compile,
-            precision=task.precision,
+            task=task,
             planned_updates=task.steps // self.rows,
         )
         self.compilation = self.engine.compilation

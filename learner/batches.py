@@ -11,23 +11,23 @@ from torch.utils import _pytree as pytree
 from callboard.core.messages import Segment
 from callboard.core.networks import PolicyNetwork
 from callboard.core.spaces import Spaces
-from callboard.learner.engine import Batch
+from callboard.learner import cuda
+
+Batch = dict[str, Any]  # Tensors, or lists of them, each `[B, ...]`. Noise is one more entry.
 
 
 def tensors(arrays: Any, device: torch.device) -> Any:
-    """A copy on `device` of an array, or of a list or dict of them."""
-    return pytree.tree_map(lambda array: torch.tensor(array, device=device), arrays)
+    """A copy on `device` of an array, or of a list or dict of them. What is there already stays as it is."""
+    return pytree.tree_map_only(np.ndarray, cuda.upload if device.type == "cuda" else torch.tensor, arrays)
 
 
 class Rollout:
     """Shapes are the segment's, except where a comment says otherwise. Row t · N + n is step t of env n."""
 
     def __init__(self, segment: Segment, device: torch.device) -> None:
-        leaves = zip(segment.observations, segment.final_observations, strict=True)
+        leaves = zip(*tensors([segment.observations, segment.final_observations], device), strict=True)
         # [(T + 1) · N + K, ...]: the rows, then every other observation that a return bootstraps from.
-        self.observations = [
-            torch.from_numpy(np.concatenate([*seen, finals])).to(device) for seen, finals in leaves
-        ]
+        self.observations = [torch.cat([seen.flatten(0, 1), finals]) for seen, finals in leaves]
         self.actions = tensors(segment.actions, device).flatten(0, 1)  # [T · N, D]
         self.log_probs = tensors(segment.log_probs, device).flatten()  # [T · N]
         self.rewards = tensors(segment.rewards, device).float()
@@ -63,6 +63,6 @@ def minibatches(data: Batch, rows: Tensor, size: int, generator: np.random.Gener
     """
     count = math.ceil(len(rows) / size)
     dealt = np.arange(count * size).reshape(size, count).T
-    order = rows[generator.permutation(len(rows))[dealt.ravel() % len(rows)]]
+    order = rows[tensors(generator.permutation(len(rows))[dealt.ravel() % len(rows)], rows.device)]
     batches = in_batches(pytree.tree_map(lambda leaf: leaf.index_select(0, order), data), size)
-    return batches | {"mask": torch.tensor(dealt < len(rows), dtype=torch.float32, device=rows.device)}
+    return batches | {"mask": tensors((dealt < len(rows)).astype(np.float32), rows.device)}

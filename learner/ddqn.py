@@ -16,8 +16,8 @@ from callboard.core.networks import PolicyNetwork
 from callboard.core.settings import setting, settings
 from callboard.core.spaces import Array
 from callboard.core.specs import Activation, PolicySpec, ReplaySpec
-from callboard.learner.batches import example, in_batches, tensors
-from callboard.learner.engine import Batch, Engine, Result
+from callboard.learner.batches import Batch, example, in_batches, tensors
+from callboard.learner.engine import Engine, Result
 from callboard.learner.initial import start_from
 from callboard.learner.normalisers import ObservationNormaliser
 from callboard.learner.pieces import Adam, Flat, clip_norm, clip_value, gradient, polyak
@@ -126,8 +126,7 @@ class DDQNLearner:
             State(Adam.start(self.flat.read()), self.flat.read(), torch.tensor(0, device=device)),
             batch | {"next_inputs": batch["inputs"] if ddqn.gamma else []},
             scheduled=("learning_rate",),
-            compile=task.compile,
-            precision=task.precision,
+            task=task,
             planned_updates=int(task.steps * ddqn.updates_per_step),
         )
         self.compilation = self.engine.compilation
@@ -166,8 +165,8 @@ class DDQNLearner:
             data["inputs"] = self.network.inputs(observations)
             data["next_inputs"] = self.network.inputs(tensors(batch.next_observations, self.device))
             errors = self.engine.run(in_batches(data, self.ddqn.batch_size), now)["errors"]
-            progress = self.engine.finish_round()
         self.flat.write(self.engine.state.online.parameters)
+        progress = self.engine.finish_round()
         priorities = Priorities(batch.ids, errors.flatten().cpu().numpy() + LEAST_PRIORITY)
         return Progress(
             progress.updates, progress.metrics | now, priorities if self.ddqn.prioritised else None

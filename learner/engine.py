@@ -1,18 +1,24 @@
-"""The update engine: run an algorithm's pure step over many batches, eagerly or compiled whole."""
+"""The update engine: run an algorithm's pure step over many batches, eagerly, compiled or as a graph."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from callboard.core import machine
 from callboard.core.errors import RunError
+from callboard.core.experiment import Task
 from callboard.core.interfaces import Compilation, Progress
-from callboard.learner import compiler, products
+from callboard.core.networks import has_bfloat16
+from callboard.learner import compiler, cuda
+from callboard.learner.batches import Batch, tensors
 
 State = TypeVar("State")
-Batch = dict[str, Any]  # Tensors, or lists of them, each `[B, ...]`. Noise is one more entry.
+WORK_PER_THREAD, MOST_THREADS = 12_000_000, 8  # Work is rows times parameters.
 
 
 class Result(NamedTuple, Generic[State]):
@@ -40,44 +46,26 @@ class Engine(Generic[State]):
         state: State,
         example: Batch,
         scheduled: tuple[str, ...],
-        *,
-        compile: bool | None,
+        task: Task,
         planned_updates: int,
-        precision: str = "float32",
     ) -> None:
-        """`example` is one batch, for its shapes. With `compile` None, `planned_updates` decides."""
+        """`example` is one batch, for its shapes. `planned_updates` says whether compiling would pay."""
         self._step, self._scheduled = step, scheduled
         self._state, self._state_tree = pytree.tree_flatten(pytree.tree_map(_own_copy, state))
         self._example, self._batch_tree = pytree.tree_flatten(example)
-        values = self._example[0].new_ones(len(scheduled), dtype=torch.float32)
-        trial = step(state, example, dict(zip(scheduled, values, strict=True)))
+        self._values = self._example[0].new_ones(len(scheduled), dtype=torch.float32)
+        trial = step(state, example, dict(zip(scheduled, self._values, strict=True)))
         self._metrics, self._outputs = list(trial.metrics), list(trial.outputs)
-        self._totals = values.new_zeros(len(self._metrics) + 1)  # The last one counts the updates.
-        self._latch = values.new_zeros(len(self._metrics) + 1, dtype=torch.bool)  # The last one is the stop.
-
+        self._totals = self._values.new_zeros(len(self._metrics) + 1)  # The last one counts the updates.
+        self._latch = torch.zeros_like(self._totals, dtype=torch.bool)  # The last one is the stop.
+        self._own = [*self._state, self._totals, self._latch, self._values]  # Only ever changed in place.
         self._update: compiler.Program = self._guarded_step
-        self.compilation = Compilation(False)
-        if compile is None:
-            compile = compiler.pays(
-                planned_updates, len(self._example[0]), max(leaf.numel() for leaf in self._state)
-            )
-        if compile:
-            inputs = [*self._state, self._totals, self._latch, values, *self._example]
-            is_mixed = precision == "mixed" and values.is_cpu and products.has_bfloat16()
-            try:
-                self._update = compiler.build(
-                    self._guarded_step,
-                    inputs,
-                    len(self._state) + 2,
-                    torch.bfloat16 if is_mixed else torch.float32,
-                )
-                self.compilation = Compilation(True, precision="mixed" if is_mixed else "float32")
-            except compiler.CannotCompile as error:
-                self.compilation = Compilation(False, str(error))
+        self._updates: compiler.Program = self._one_by_one
+        self.compilation = self._compile(task, planned_updates)
 
     @property
     def state(self) -> State:
-        """A copy, since a compiled step writes over its own."""
+        """A copy."""
         state: State = pytree.tree_unflatten(map(_own_copy, self._state), self._state_tree)
         return state
 
@@ -86,7 +74,8 @@ class Engine(Generic[State]):
         return {"state": self._state}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._state = saved["state"]
+        for own, value in zip(self._state, saved["state"], strict=True):
+            own.copy_(value)
 
     def run(self, batches: Batch, scheduled: Mapping[str, float]) -> dict[str, Tensor]:
         """One update for each of `batches`, `[U, B, ...]`. Gives the steps' outputs, `[U, B, ...]`."""
@@ -97,29 +86,24 @@ class Engine(Generic[State]):
                     f"Batches of {leaf.dtype} {tuple(leaf.shape[1:])} on {leaf.device} don't match "
                     f"the example's {example.dtype} {tuple(example.shape)} on {example.device}."
                 )
-        values = self._totals.new_tensor([scheduled[name] for name in self._scheduled])
-        carried, outputs = [*self._state, self._totals, self._latch], []
-        size = len(carried)
-        for batch in zip(*(leaf.contiguous().unbind() for leaf in leaves), strict=True):
-            results = self._update([*carried, values, *batch])
-            carried = results[:size]
-            outputs.append(results[size:])
-        *self._state, self._totals, self._latch = carried
-        return {
-            name: torch.stack([each[index] for each in outputs]) for index, name in enumerate(self._outputs)
-        }
+        values = np.array([scheduled[name] for name in self._scheduled], np.float32)
+        self._values.copy_(tensors(values, self._values.device))
+        return dict(zip(self._outputs, self._updates(leaves), strict=True))
 
     def finish_round(self) -> Progress:
-        """The mean metrics of the updates that counted. This is where the host waits for the device."""
-        *totals, updates = self._totals.tolist()
-        faults = [name for name, fault in zip(self._metrics, self._latch.tolist(), strict=False) if fault]
-        self._totals, self._latch = torch.zeros_like(self._totals), torch.zeros_like(self._latch)
+        """The mean metrics of the updates that counted. The host waits for the device here: call it last."""
+        is_finite = torch.stack([leaf.sum() for leaf in self._state]).isfinite().all()
+        report = torch.cat([self._totals, self._latch, is_finite[None]])
+        self._totals.zero_()
+        self._latch.zero_()
+        numbers, size = report.tolist(), len(self._metrics)
+        totals, updates, latch = numbers[:size], numbers[size], numbers[size + 1 : -2]
         remedy = "Lower the learning rate, or look for huge rewards or observations."
-        if not torch.stack([leaf.sum() for leaf in self._state]).isfinite().all():
+        if not numbers[-1]:
             raise RunError(
                 f"The round's new weights or gradients were not finite, and were not used. {remedy}"
             )
-        if faults:
+        if faults := [name for name, fault in zip(self._metrics, latch, strict=True) if fault]:
             raise RunError(
                 f"Update {updates + 1:.0f} of the round was not finite in: {', '.join(faults)}. It was not "
                 f"applied. {remedy}"
@@ -127,8 +111,31 @@ class Engine(Generic[State]):
         means = {name: total / updates for name, total in zip(self._metrics, totals, strict=True) if updates}
         return Progress(int(updates), means)
 
+    def _compile(self, task: Task, planned_updates: int) -> Compilation:
+        rows, parameters = len(self._example[0]), max(leaf.numel() for leaf in self._state)
+        on_gpu, wanted = self._values.is_cuda, rows * parameters // WORK_PER_THREAD
+        threads = task.threads or (1 if on_gpu else max(min(wanted, machine.cpus(), MOST_THREADS), 1))
+        is_mixed = task.precision == "mixed" and has_bfloat16(self._values.device)
+        eager = Compilation(False, "mixed" if is_mixed else "float32", threads)
+        if not (compiler.pays(planned_updates, rows, parameters) if task.compile is None else task.compile):
+            return eager
+        inputs, dtype = self._own + self._example, torch.bfloat16 if is_mixed else torch.float32
+        try:
+            self._update = compiler.build(self._guarded_step, inputs, dtype, threads)
+        except compiler.CannotCompile as error:
+            return dataclasses.replace(eager, obstacle=str(error))
+        if on_gpu:
+            self._updates = cuda.Graph(self._update, self._own, self._example)
+        return dataclasses.replace(eager, compiled=True)
+
+    def _one_by_one(self, leaves: list[Tensor]) -> list[Tensor]:
+        batches = zip(*(leaf.contiguous().unbind() for leaf in leaves), strict=True)
+        outputs = [self._update([*self._own, *batch]) for batch in batches]
+        return [torch.stack(each) for each in zip(*outputs, strict=True)]
+
     @torch.no_grad()
     def _guarded_step(self, inputs: list[Tensor]) -> list[Tensor]:
+        """It writes the new state over the old, which so stays in the processor's cache."""
         old = inputs[: len(self._state)]
         totals, latch, values, *batch = inputs[len(old) :]
         result = self._step(
@@ -136,15 +143,12 @@ class Engine(Generic[State]):
             pytree.tree_unflatten(batch, self._batch_tree),
             dict(zip(self._scheduled, values.unbind(), strict=True)),
         )
-        new = self._state_tree.flatten_up_to(result.state)
-        metrics = [result.metrics[name] for name in self._metrics]
-        checked = torch.stack([*metrics, totals.new_ones(())])
+        checked = torch.stack([*(result.metrics[name] for name in self._metrics), totals.new_ones(())])
         stop = latch.new_zeros(()) if result.stop is None else result.stop
-        latch = torch.where(latch.any(), latch, torch.cat([~checked[:-1].isfinite(), stop[None]]))
-        halted = latch.any()
-        return [
-            *(torch.where(halted, before, after) for before, after in zip(old, new, strict=True)),
-            torch.where(halted, totals, totals + checked),
-            latch,
-            *(result.outputs[name].detach() for name in self._outputs),
-        ]
+        latched = torch.where(latch.any(), latch, torch.cat([~checked[:-1].isfinite(), stop[None]]))
+        halted, new = latched.any(), [*self._state_tree.flatten_up_to(result.state), totals + checked]
+        new = [torch.where(halted, *pair) for pair in zip([*old, totals], new, strict=True)]
+        outputs = [result.outputs[name].detach().clone() for name in self._outputs]
+        for own, value in zip(inputs, [*new, latched], strict=False):
+            own.copy_(value)
+        return outputs

@@ -17,8 +17,8 @@ from callboard.core.networks import PolicyNetwork, Trunk, seeded
 from callboard.core.settings import setting, settings
 from callboard.core.spaces import Array
 from callboard.core.specs import Activation, DemonstrationSpec, PolicySpec
-from callboard.learner.batches import example, in_batches, tensors
-from callboard.learner.engine import Batch, Engine, Result
+from callboard.learner.batches import Batch, example, in_batches, tensors
+from callboard.learner.engine import Engine, Result
 from callboard.learner.initial import start_from
 from callboard.learner.normalisers import ObservationNormaliser
 from callboard.learner.pieces import Adam, Flat, gradient, polyak
@@ -102,8 +102,7 @@ class GANBCLearner:
             batch
             | {"inputs": batch["inputs"][: len(task.spaces.features)], "noise": self.noise(gan.batch_size)},
             scheduled=("learning_rate",),
-            compile=task.compile,
-            precision=task.precision,
+            task=task,
             planned_updates=gan.updates * (1 if gan.supervised else 3),  # It has three networks' passes.
         )
         self.compilation = self.engine.compilation
@@ -160,14 +159,13 @@ class GANBCLearner:
                 "noise": self.noise(len(batch.actions)),
             }
             self.engine.run(in_batches(data, gan.batch_size), now)
-            progress = self.engine.finish_round()
         self.generate.write(self.engine.state.follower)
+        progress = self.engine.finish_round()
         return Progress(progress.updates, progress.metrics | now)
 
     def noise(self, rows: int) -> Tensor:
-        return torch.tensor(
-            self.distribution.noise(self.random, 1, np.zeros(rows))[0], device=self.device
-        ).float()
+        noise: Tensor = tensors(self.distribution.noise(self.random, 1, np.zeros(rows))[0], self.device)
+        return noise.float()
 
     def weights(self) -> dict[str, Array]:
         return self.network.arrays()

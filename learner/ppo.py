@@ -15,8 +15,8 @@ from callboard.core.settings import setting, settings
 from callboard.core.spaces import Array
 from callboard.core.specs import Activation, PolicySpec, RolloutSpec
 from callboard.learner.actor_critic import ActorCritic
-from callboard.learner.batches import Rollout, example, minibatches
-from callboard.learner.engine import Batch, Engine, Result
+from callboard.learner.batches import Batch, Rollout, example, minibatches
+from callboard.learner.engine import Engine, Result
 from callboard.learner.normalisers import Moments, ObservationNormaliser
 from callboard.learner.pieces import Adam, Flat, clip_norm, gradient, masked_mean, standardise
 from callboard.learner.returns import gae
@@ -128,8 +128,7 @@ class PPOLearner:
             Adam.start(self.flat.read()),
             example(self.network.policy, task.spaces, self.size, scalars),
             scheduled=("learning_rate", "clip_range", "policy_rate"),
-            compile=task.compile,
-            precision=task.precision,
+            task=task,
             planned_updates=task.steps * ppo.epochs // self.size,
         )
         self.compilation = self.engine.compilation
@@ -144,9 +143,7 @@ class PPOLearner:
         gradients, metrics["grad_norm"] = clip_norm(gradients, self.ppo.max_grad_norm)
         stop = metrics["approx_kl"] > self.ppo.max_kl if self.ppo.max_kl else None
         rate = now["learning_rate"]
-        if (
-            self.ppo.critic_warmup
-        ):  # Adam goes on gauging the policy's gradients, so its first step is no leap.
+        if self.ppo.critic_warmup:  # Adam goes on gauging the gradients, so the first step is no leap.
             rate = torch.where(self.is_policy, now["policy_rate"], rate)
         return Result(state.step(gradients, rate, epsilon=1e-5), metrics, stop=stop)
 
@@ -159,14 +156,13 @@ class PPOLearner:
             data = self.targets(rollout)
             for _ in range(self.ppo.epochs):
                 self.engine.run(minibatches(data, rollout.transitions, self.size, self.generator), rates)
-            progress = self.engine.finish_round()
         self.flat.write(self.engine.state.parameters)
         self.steps += len(rollout.transitions)
         unexplained, total = (
             data[name][rollout.transitions].var(correction=0) for name in ("advantages", "returns")
         )
-        explained = float(1 - unexplained / total) if total > 0 else 0.0
-        return Progress(progress.updates, {**progress.metrics, **now, "explained_variance": explained})
+        explained, progress = torch.where(total > 0, 1 - unexplained / total, 0), self.engine.finish_round()
+        return Progress(progress.updates, {**progress.metrics, **now, "explained_variance": float(explained)})
 
     def targets(self, rollout: Rollout) -> Batch:
         """What the loss needs for each row, under the weights at the round's start."""

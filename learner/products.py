@@ -18,10 +18,6 @@ LARGE = 2_000_000  # Multiplications at which oneDNN has won back its overhead.
 THIN, TINY = 32, 8
 
 
-def has_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-
-
 def decompositions(precision: torch.dtype) -> dict[Any, Callable[..., Any]]:
     """For the tracer. Large products round their factors and their result to `precision`."""
     if not torch.backends.mkldnn.is_available():

@@ -14,8 +14,8 @@ from callboard.core.settings import setting, settings
 from callboard.core.spaces import Array
 from callboard.core.specs import Activation, PolicySpec, RolloutSpec
 from callboard.learner.actor_critic import ActorCritic
-from callboard.learner.batches import Rollout, example, minibatches
-from callboard.learner.engine import Batch, Engine, Result
+from callboard.learner.batches import Batch, Rollout, example, minibatches
+from callboard.learner.engine import Engine, Result
 from callboard.learner.normalisers import Moments, ObservationNormaliser
 from callboard.learner.pieces import Adam, Flat, clip_norm, gradient, masked_mean
 from callboard.learner.returns import gae
@@ -103,8 +103,7 @@ class REINFORCELearner:
             Adam.start(self.flat.read()),
             example(self.network.policy, task.spaces, reinforce.minibatch_size, scalars),
             scheduled=("learning_rate",),
-            compile=task.compile,
-            precision=task.precision,
+            task=task,
             planned_updates=task.steps // reinforce.minibatch_size,
         )
         self.compilation = self.engine.compilation
@@ -127,9 +126,9 @@ class REINFORCELearner:
             self.engine.run(
                 minibatches(data, rollout.transitions, reinforce.minibatch_size, self.generator), now
             )
-            progress = self.engine.finish_round()
         self.flat.write(self.engine.state.parameters)
         self.steps += len(rollout.transitions)
+        progress = self.engine.finish_round()
         return Progress(progress.updates, progress.metrics | now)
 
     def targets(self, rollout: Rollout) -> Batch:

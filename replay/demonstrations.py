@@ -16,7 +16,7 @@ from callboard.replay.loading import stored
 class DemonstrationBuffer:
     def __init__(self, spec: DemonstrationSpec, task: Task) -> None:
         """Memory is taken only as blocks arrive, and by then the driver has let go of them."""
-        self.spec, self.rows, self.batches = spec, task.demonstrations, 0
+        self.spec, self.rows, self.batches, self.is_filled = spec, task.demonstrations, 0, False
         self.observations = [
             np.zeros((self.rows, *leaf.shape), stored(leaf).dtype) for leaf in task.spaces.features
         ]
@@ -27,6 +27,7 @@ class DemonstrationBuffer:
         )
 
     def add(self, block: Demonstrations) -> None:
+        self.is_filled = True
         for ours, theirs in zip(
             [*self.observations, self.actions], [*block.observations, block.actions], strict=True
         ):
@@ -42,6 +43,8 @@ class DemonstrationBuffer:
         )
         self.batches += count
         rows = self.generator.integers(self.rows, size=count * self.spec.batch_size)
+        if not self.is_filled:  # The learner has the dataset.
+            return Demonstrations(first, [], self.actions[:0], rows), True
         return Demonstrations(first, [leaf[rows] for leaf in self.observations], self.actions[rows]), True
 
     def held(self) -> range:

@@ -18,14 +18,6 @@ import psutil
 from callboard.core.errors import InputError
 
 
-def local_cpus() -> int:
-    """Ray reads a container's quota, and ignores the affinity mask."""
-    from ray._private.utils import get_num_cpus
-
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(min(int(get_num_cpus(override_docker_cpu_warning=True)), allowed), 1)
-
-
 def connected() -> bool:
     import ray
 

@@ -15,9 +15,9 @@ from callboard.actors.actor import Arrival, Collected
 from callboard.core.errors import LaneFault, Lost, RunError
 from callboard.core.messages import LaneState
 from callboard.runtime import dealing, watchdog
+from callboard.runtime.actor_process import ActorProcess
 from callboard.runtime.hosts import Process, Reply, Seat
 from callboard.runtime.pacing import Pacing, Ticket
-from callboard.runtime.processes import ActorProcess
 from callboard.runtime.stage import REPEATS, Stage
 
 MOST_REQUESTED = 256  # Actors that wait for a node at one time.

@@ -1,6 +1,7 @@
 """One training run, from its plan to a finished run folder, through any loss of its learner or buffer."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import math
 import time
@@ -12,7 +13,7 @@ from typing import Any
 from callboard.core import machine, policy_file, wire
 from callboard.core.errors import LaneFault, Lost, RunError, StopRun
 from callboard.core.messages import Weights
-from callboard.core.networks import one_thread
+from callboard.core.networks import threads
 from callboard.core.policy import Policy
 from callboard.replay import sizes
 from callboard.runtime import resuming, run_folder, seating
@@ -21,11 +22,11 @@ from callboard.runtime.display import Display
 from callboard.runtime.endpoint import Endpoint
 from callboard.runtime.examiner import Examiner
 from callboard.runtime.health import Health
+from callboard.runtime.learner_process import Started
 from callboard.runtime.metrics import Metrics
 from callboard.runtime.monitor import Monitor
 from callboard.runtime.placement import Cluster, Placement, Recovery
 from callboard.runtime.planning import Plan
-from callboard.runtime.processes import Started
 from callboard.runtime.signals import orderly_ending
 from callboard.runtime.stage import REPEATS, Stage
 from callboard.runtime.team import Standing, Team
@@ -70,7 +71,7 @@ def train(
                 f"{verb} {plan.algorithm.name} on {plan.subject} for {task.steps:,} {unit}, in {folder.path}"
             )
 
-        @one_thread()
+        @threads(1)
         def fill_the_compile_cache(has_gpu: bool) -> None:
             if not has_gpu:
                 plan.algorithm.learner(task, "cpu")
@@ -181,7 +182,8 @@ class Driver:
     def _begin(self, started: Started, standing: Standing, checkpoint: Checkpoint | None) -> None:
         plan, is_first = self.plan, self.standing is None
         self.standing, self.started, self.stage.health.last_round = standing, started, time.monotonic()
-        config = plan.config | {"compile": started.compilation.compiled}
+        plan.task = dataclasses.replace(plan.task, threads=started.compilation.threads)  # For later learners.
+        config = plan.config | {"compile": started.compilation.compiled, "threads": plan.task.threads}
         self.folder.begin(config, checkpoint.state["metrics_bytes"] if checkpoint else 0)
         if plan.earlier and not (self.folder.path / run_folder.INITIAL).exists():
             self.folder.write(run_folder.INITIAL, policy_file.to_bytes(plan.earlier))
@@ -295,6 +297,7 @@ class Driver:
             "inexact_because": stage.health.inexact,
             "compiled": self.started.compilation.compiled,
             "precision": self.started.compilation.precision,
+            "threads": self.started.compilation.threads,
             "device": self.started.device,
             "actors": actors * has_ray,
             **self.monitor.limit(self.last_actors or actors)._asdict(),

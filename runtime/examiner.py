@@ -9,8 +9,8 @@ from callboard.actors import evaluation
 from callboard.core import wire
 from callboard.core.errors import Lost, RunError
 from callboard.core.experiment import shares
+from callboard.runtime.actor_process import PlayingActor
 from callboard.runtime.hosts import Pending, Process, Seat, results
-from callboard.runtime.processes import PlayingActor
 from callboard.runtime.stage import REPEATS, Stage
 from callboard.runtime.team import Standing
 

@@ -25,6 +25,7 @@ class Seat:
     memory: int = 0
     on: tuple[str, ...] = ()
     threads: int = 1
+    runs_users_code: bool = True
     is_optional: bool = False  # Whether it may wait for a node for ever.
 
     def __str__(self) -> str:

@@ -1,5 +1,6 @@
 """Settle what a run's settings leave open, and refuse a run that can't work, before anything starts."""
 
+import copy
 import dataclasses
 import functools
 import zlib
@@ -95,7 +96,9 @@ def plan(
         eval_every = -(-task.steps // 10) if loaded and source else 0
     if eval_every and not source:
         raise InputError("--eval-every needs an environment to play. Give one, with --env.")
-    resolved = vars(experiment) | {name: getattr(task, name) for name in ("native", "tile", "horizon")}
+    resolved = vars(experiment) | {
+        name: getattr(task, name) for name in ("native", "tile", "horizon", "precision")
+    }
     if dataset:
         resolved |= {"dataset": dataset.name, "steps": None}
     for name in ("init_from", "encoder"):
@@ -143,6 +146,7 @@ def _task(
     algorithm: Algorithm, experiment: Experiment, surveyed: Survey, rows: int, earlier: Policy | None
 ) -> Task:
     has_images = any(leaf.kind == "image" for leaf in surveyed.spaces.observation)
+    encoder = names.resolve(experiment.encoder)  # One on a GPU would give each actor a CUDA context.
     task = Task(
         spaces=surveyed.spaces,
         steps=experiment.steps,
@@ -153,11 +157,12 @@ def _task(
         tile=experiment.tile or min(experiment.envs, 16 if has_images else 64),
         horizon=experiment.horizon or experiment.steps,
         compile=experiment.compile,
-        precision=experiment.precision,
+        precision=experiment.precision or ("mixed" if has_images else "float32"),
+        threads=experiment.threads,
         max_lag=experiment.max_lag if experiment.pacing == "free" and not rows else 0,
         stack_axes=surveyed.stack_axes,
         demonstrations=rows,
-        encoder=names.resolve(experiment.encoder),
+        encoder=copy.deepcopy(encoder).cpu() if isinstance(encoder, torch.nn.Module) else encoder,
         initial=(earlier.spec, earlier.arrays) if earlier else None,
     )
     spec = algorithm.buffer(task)

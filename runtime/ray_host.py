@@ -64,12 +64,11 @@ class RayHost:
         (labels, resources), key = _pins(seat.on), uuid.uuid4().bytes
         needs = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "memory": seat.memory, "resources": resources}
         options = _remote(cls.__name__).options(**needs, label_selector=labels, max_concurrency=seat.threads)
-        handle = options.remote(key, self._where.silence_seconds, f"{cls.__module__}:{cls.__name__}")
+        luggage = [self._luggage] * seat.runs_users_code  # In a list, Ray leaves fetching it to the process.
+        handle = options.remote(key, self._where.silence_seconds, f"{cls.__module__}:{cls.__name__}", luggage)
         process = _RayProcess(handle, next(self._numbers), seat, self)
         self._processes[process.number] = process
         self._watchdog.watched[process.number] = watchdog.Watched(seat, key, lambda: ray.kill(handle))
-        if seat.threads == 1:  # Its calls run in order. A buffer has more threads, and no code of the user's.
-            handle.unpack.remote(self._luggage)
         return process
 
     def await_seats(self, processes: Sequence[Process]) -> None:
@@ -142,17 +141,24 @@ def _refuse_missing_module(error: Exception) -> None:
 class _Shell:
     """What Ray hosts. It gives signs of life before anything slow is imported."""
 
-    def __init__(self, key: bytes, silence_seconds: float, name: str) -> None:
+    def __init__(self, key: bytes, silence_seconds: float, name: str, luggage: list[Any]) -> None:
+        import ray
+
         watchdog.beat(key, silence_seconds)
         self.name = name
         # Without glibc's fast bins, which it would sort anew for each large tensor, updates are faster.
         ctypes.CDLL(None).mallopt(M_MXFAST, 0)
-
-    def unpack(self, luggage: "Luggage") -> None:
-        luggage.unpack()
+        self.fault: Exception | None = None
+        try:
+            for each in ray.get(luggage):
+                each.unpack()
+        except Exception as error:  # Raised here, it would look like a death.
+            self.fault = error
 
     def call(self, method: str, *args: Any) -> Any:
         if method == "start":  # It comes first, and alone.
+            if self.fault:
+                raise self.fault
             self.instance = pkgutil.resolve_name(self.name)()
         try:
             return getattr(self.instance, method)(*args)

@@ -24,10 +24,10 @@ from callboard.core.spaces import Array
 from callboard.core.spaces import Path as LeafPath
 from callboard.replay.datasets import minari_root
 from callboard.runtime import seating
+from callboard.runtime.actor_process import PlayingActor
 from callboard.runtime.display import Display
 from callboard.runtime.hosts import Pending, Process, Seat, results
 from callboard.runtime.placement import Cluster
-from callboard.runtime.processes import PlayingActor
 from callboard.runtime.signals import orderly_ending
 
 IMAGE_EPISODES = 4  # In one call, which holds them all in memory.

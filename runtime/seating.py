@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from callboard.actors.sources import Source
+from callboard.core import machine
 from callboard.core.errors import InputError
 from callboard.runtime import cluster, shipping
 from callboard.runtime.hosts import Host, LocalHost
@@ -70,7 +71,7 @@ def seats(
             actors = min(max(min(theirs, host.cpus() - bool(needs.others)), 1), most)
             accepted()
         else:
-            has_gpu, cpus = _refuse_misfit(needs, LocalHost()), cluster.local_cpus()
+            has_gpu, cpus = _refuse_misfit(needs, LocalHost()), machine.cpus()
             actors = most = min(where.actors or max(cpus - bool(needs.others), 1), needs.lanes)
             accepted()
             # Ray starts a worker for each CPU that it is told of, and that is how many the job needs.

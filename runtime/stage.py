@@ -9,9 +9,9 @@ from callboard.core.errors import LaneFault, RunError
 from callboard.core.messages import LaneState
 from callboard.runtime.display import Display
 from callboard.runtime.health import Health
+from callboard.runtime.learner_process import Started
 from callboard.runtime.placement import Cluster, Placement, Recovery
 from callboard.runtime.planning import Plan
-from callboard.runtime.processes import Started
 from callboard.runtime.seating import Seats
 from callboard.runtime.signals import Ending
 

@@ -15,8 +15,8 @@ from callboard.runtime.buffer_process import BufferProcess
 from callboard.runtime.checkpoints import Checkpoint, Checkpoints, Stored
 from callboard.runtime.crew import Crew
 from callboard.runtime.hosts import Pending, Process, Reply, Seat, results
+from callboard.runtime.learner_process import Effort, Learned, LearnerProcess, Started
 from callboard.runtime.pacing import Free, Lockstep, Takings, Ticket
-from callboard.runtime.processes import Effort, Learned, LearnerProcess, Started
 from callboard.runtime.stage import Stage
 
 # Rounds that the learner has at a time. One is sampled while the one before it trains, so it gets the
@@ -72,15 +72,17 @@ class Team:
         starting = [shard.call("start", self.spec, bare, i, round) for i, shard in enumerate(self.shards)]
         device = self.stage.placement.device if self.stage.seats.has_gpu else "cpu"
         learning = self.learner.call(
-            "start", self.shards, self.plan.algorithm, self.task, device, saved.get("learner")
+            "start", self.shards, self.plan.algorithm, self.task, device, round, saved.get("learner")
         )
         self.host.await_seats(self.services)
         self.is_seated = True
         seated()
         self.crew = Crew(self.stage, self.shards, self.pacing, round, self.states)
         results(self.shards, starting)
+        may_hold = self.task.demonstrations and self.stage.seats.has_gpu
+        keeper = self.learner if may_hold and self.learner.result(learning).wants_dataset else self.shards[0]
         for block in self.plan.take_blocks():
-            self.shards[0].result(self.shards[0].call("fill", wire.encode(block)))
+            keeper.result(keeper.call("fill", wire.encode(block)))
         self.stored = checkpoint.shards if checkpoint else [Stored(0, []) for _ in self.shards]
         for shard, stored in zip(self.shards, self.stored, strict=True):
             for name, _ in stored.pieces:
@@ -158,11 +160,14 @@ class Team:
         fitting = [node for node in self.host.nodes(placement.learner_on) if node.get("GPU", 0) >= gpus]
         cpus = int(self.host.cpus() > 1 and any(node.get("CPU", 0) >= 1 for node in fitting))
         # Ray scatters processes that ask for nothing. One byte keeps them near the driver, where that fits.
-        self.learner = self.host.start(
-            LearnerProcess, Seat("the learner", cpus, gpus, 1, placement.learner_on)
+        seat = Seat(
+            "the learner", cpus, gpus, 1, placement.learner_on, LearnerProcess.GPU_THREADS if gpus else 1
         )
+        self.learner = self.host.start(LearnerProcess, seat)
         memory = max(sizes.shard_bytes(self.spec, self.task), 1)
-        seat = Seat("a buffer", memory=memory, on=placement.buffers_on, threads=BufferProcess.THREADS)
+        seat = Seat(
+            "a buffer", 0, 0, memory, placement.buffers_on, BufferProcess.THREADS, runs_users_code=False
+        )
         self.shards = [self.host.start(BufferProcess, seat) for _ in range(self.spec.shards)]
         self.services = [self.learner, *self.shards]
 

@@ -227,6 +227,17 @@ def hanging():
     return Steady("hang")
 
 
+class Shades(Match):
+    """Tell a dark picture from a light one."""
+
+    def __init__(self):
+        image = spaces.Box(0, 255, (44, 44, 3), np.uint8)
+        cues = np.random.default_rng(0).integers(128, size=image.shape) + np.array([0, 128]).reshape(
+            2, 1, 1, 1
+        )
+        super().__init__(spaces.Discrete(2), [1, 0], image, list(cues.astype(np.uint8)))
+
+
 def source_and_task(env, algorithm=None, **experiment):
     source = sources.find(sources.Environment(env=env))
     return source, plan(

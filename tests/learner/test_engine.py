@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn.functional import softplus
 from torch.testing import assert_close
 
 from callboard import RunError
+from callboard.core.networks import has_bfloat16
 from callboard.learner import compiler, products
 from callboard.learner.engine import Engine, Result
 from callboard.learner.pieces import Adam, Flat, gradient
@@ -39,7 +41,8 @@ class Toy:
         }
         state = Adam.start(self.generate.read()), Adam.start(self.judge.read())
         example = {name: leaf[0] for name, leaf in self.batches.items()}
-        self.engine = Engine(self.step, state, example, ("rate",), compile=compile, planned_updates=0)
+        task = SimpleNamespace(compile=compile, precision="float32", threads=None)
+        self.engine = Engine(self.step, state, example, ("rate",), task, planned_updates=0)
         assert self.engine.compilation.compiled == compile, self.engine.compilation
 
     def step(self, state, batch, now):
@@ -137,7 +140,7 @@ def test_batches_of_another_shape_are_refused(toy):
 def test_a_second_compilation_comes_from_the_cache_unless_a_constant_differs(monkeypatch):
     def build(constant):
         table = torch.full((20,), constant)
-        return compiler.build(lambda inputs: [inputs[0] * table], [torch.ones(20)], 0, torch.float32)
+        return compiler.build(lambda inputs: [inputs[0] * table], [torch.ones(20)], torch.float32)
 
     assert build(2.0)([torch.ones(20)])[0].sum() == 40
     monkeypatch.setattr(torch._inductor, "aot_compile", lambda *args, **options: 1 / 0)
@@ -146,7 +149,36 @@ def test_a_second_compilation_comes_from_the_cache_unless_a_constant_differs(mon
         build(3.0)
 
 
-@pytest.mark.parametrize("precision", [torch.float32, *[torch.bfloat16] * products.has_bfloat16()])
+def test_functions_that_differ_in_any_way_have_different_keys():
+    first, second = torch.zeros(3), torch.ones(3)
+
+    def key(function):
+        inputs = [torch.ones(3), torch.ones(3)]
+        with compiler._Transcript(inputs) as transcript:
+            transcript.note(function(*inputs))
+        return transcript.digest.hexdigest()
+
+    functions = [
+        lambda a, b: [a - b],
+        lambda a, b: [b - a],
+        lambda a, b: [a - a],
+        lambda a, b: [a - b, a],
+        lambda a, b: [a - b, b],
+        lambda a, b: [torch.sub(a, b, alpha=2)],
+        lambda a, b: [a.copy_(a - b)],
+        lambda a, b: [a * 0.1],
+        lambda a, b: [a * 0.10000001],
+        lambda a, b: [a * first],
+        lambda a, b: [a * second],
+        lambda a, b: [a * torch.tensor(2.0)],
+        lambda a, b: [a * torch.tensor(3.0)],
+        lambda a, b: [gradient(lambda x: ((x * b).exp().sum(), None), a)[0]],
+    ]
+    keys = list(map(key, functions))
+    assert len(set(keys)) == len(keys) and keys == list(map(key, functions))
+
+
+@pytest.mark.parametrize("precision", [torch.float32, *[torch.bfloat16] * has_bfloat16(torch.device("cpu"))])
 @pytest.mark.parametrize("shape", [(128, 256, 100), (50, 1, 9), (50, 8, 9), (50, 40, 3), (40, 9, 12)])
 def test_each_kernel_for_a_product_gives_the_product(shape, precision):
     (rows, inner, columns), generator = shape, torch.Generator().manual_seed(0)
@@ -165,7 +197,7 @@ def test_only_a_long_run_is_worth_compiling():
 
 def test_without_a_compiler_training_goes_on_and_says_so_once(here):
     command = "-m callboard train ppo --env CartPole-v1 --steps 100 --compile --actors 0 --quiet --out r"
-    environment = os.environ | {"CXX": "/nonexistent/g++"}
+    environment = os.environ | {"CXX": "/nonexistent/g++", "XDG_CACHE_HOME": str(here)}
     done = subprocess.run([sys.executable, *command.split()], env=environment, capture_output=True, text=True)
     [line] = done.stderr.splitlines()
     assert done.returncode == 0 and line.startswith("Training uncompiled, because there is no C++ compiler")

@@ -277,13 +277,3 @@ def test_ppo_learns_in_each_kind_of_space(train, task, device):
     ).policy
     assert callboard.evaluate(policy, env).mean_return > -0.15
     assert all(env().action_space.contains(policy.act(cue)) for cue in env().cues)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("compile", [False, True])
-def test_two_runs_on_a_gpu_give_the_same_weights(train, compile):
-    first, second = (
-        train("Pendulum-v1", device="auto", compile=compile, steps=2000).summary for _ in range(2)
-    )
-    assert (first["device"], first["compiled"]) == ("cuda", compile)
-    assert first["weights_sha256"] == second["weights_sha256"]

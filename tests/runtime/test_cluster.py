@@ -20,13 +20,13 @@ import minari
 import numpy as np
 import psutil
 import pytest
+import torch
 from scripted import Shelf, Steady, demonstrations
 from sleepers import Sleeper
 
 import callboard
 from callboard import InputError, RunError
-from callboard.core.networks import PolicyNetwork
-from callboard.learner import products
+from callboard.core.networks import PolicyNetwork, has_bfloat16
 from callboard.runtime import cluster, crew, diagnosis, driver, ray_host
 
 
@@ -133,7 +133,7 @@ def test_a_compiled_run_in_mixed_precision_is_the_same_on_ray_and_close_to_an_ea
         for compile, actors in ((True, 0), (True, 2), (False, 0))
     )
     assert local.summary["compiled"] and remote.summary["compiled"]
-    assert local.summary["precision"] == ("mixed" if products.has_bfloat16() else "float32")
+    assert local.summary["precision"] == ("mixed" if has_bfloat16(torch.device("cpu")) else "float32")
     assert local.policy.sha256 == remote.policy.sha256
     for name, first in PolicyNetwork(eager.policy.spec).arrays().items():
         if name.endswith(("weight", "bias")):

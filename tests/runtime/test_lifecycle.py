@@ -126,7 +126,8 @@ def test_a_short_campaign_of_faults_ends_with_the_calm_weights(here):
 
 
 def test_a_signal_during_compilation_leaves_no_process_and_no_folder(start, here, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(here / "cache"))
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(here / "cache"))
     driver = start("--env CartPole-v1 --device cpu")
 
     def is_compiling():
