@@ -12,7 +12,7 @@ from callboard.actors.sources import Source
 from callboard.actors.tiles import Tile
 from callboard.core.experiment import Task
 from callboard.core.messages import LaneState, Segment, Weights
-from callboard.core.networks import PolicyNetwork
+from callboard.core.networks import NatureCNN, PolicyNetwork
 from callboard.core.specs import BufferSpec, PolicySpec
 
 
@@ -40,6 +40,9 @@ class Actor:
         self.source, self.task, self.network, self.steps = source, task, PolicyNetwork(policy), buffer.steps
         self._collect = Tile.collect_episodes if buffer.whole_episodes else Tile.collect
         self.homes: dict[int, Tile] = {}
+        for module in self.network.modules():
+            if isinstance(module, NatureCNN):
+                module.for_acting()
 
     def host(self, arrivals: list[Arrival], seconds: float = 0) -> list[str]:
         """Gives the reasons why lanes could not be rebuilt, each within `seconds`."""

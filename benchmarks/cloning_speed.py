@@ -11,14 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import h5py
 import numpy as np
+import plain
 import psutil
 import torch
-from torch import nn
-from torch.nn.functional import softplus
 
 OBSERVATIONS, ACTIONS, BATCH, MARK = 17, 6, 256, 2
 
@@ -61,38 +61,10 @@ def time_callboard(dataset):
     return (last["updates"] - first["updates"]) / (last["seconds"] - first["seconds"])
 
 
-def time_eager(threads, seconds=4):
-    def mlp(outputs):
-        layers = [
-            each
-            for width in (OBSERVATIONS + ACTIONS, 256, 256)
-            for each in (nn.Linear(width, 256), nn.LeakyReLU(0.1))
-        ]
-        return nn.Sequential(*layers, nn.Linear(256, outputs))
-
+def time_eager(threads):
     torch.set_num_threads(threads)
-    generator, discriminator = mlp(ACTIONS).append(nn.Tanh()), mlp(1)
-    own, follower = list(generator.parameters()), [each.detach().clone() for each in generator.parameters()]
-    optimisers = [
-        torch.optim.Adam(each.parameters(), 2e-4, (0.5, 0.999), fused=True)
-        for each in (generator, discriminator)
-    ]
-    states, actions, ticks = torch.rand(100_000, OBSERVATIONS), torch.rand(100_000, ACTIONS), []
-    while len(ticks) < 30 or ticks[-1] - ticks[20] < seconds:
-        rows = torch.randint(len(states), (BATCH,))
-        state = states[rows]
-        fake = torch.cat([state, generator(torch.cat([state, torch.randn(BATCH, ACTIONS)], 1))], 1)
-        optimisers[0].zero_grad()
-        softplus(-discriminator(fake)).mean().backward(inputs=own)
-        optimisers[0].step()
-        optimisers[1].zero_grad()
-        real = torch.cat([state, actions[rows]], 1)
-        (softplus(-discriminator(real)).mean() + softplus(discriminator(fake.detach())).mean()).backward()
-        optimisers[1].step()
-        with torch.no_grad():
-            torch._foreach_lerp_(follower, own, 0.005)
-        ticks.append(time.perf_counter())
-    return (len(ticks) - 21) / (ticks[-1] - ticks[20])
+    update = plain.gan(OBSERVATIONS, ACTIONS, BATCH)
+    return 400 / timeit.repeat(update, number=400, repeat=2)[1]
 
 
 def speed(folder):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import os
 import shutil
 import statistics
 import sys
@@ -58,7 +59,11 @@ def pacing():
 
 
 def costs():
-    """CPU time by process, with four environments and 32 steps for each actor and round."""
+    """CPU time by process, with four environments and 32 steps for each actor and round.
+
+    The actors get the last core and all else the first, as if they were on nodes of their own.
+    """
+    first, *_, last = sorted(os.sched_getaffinity(0))
     per_round = {}
     for count in (2, 16):
         flags = f"ppo --env sleepers:Sleeper --env-kwargs seconds=0.001 --envs {4 * count} --rollout-steps 32"
@@ -69,7 +74,10 @@ def costs():
                 "buffer": find(job.driver, "Buffer"),
                 "Ray's own": [each for each in below if each.name() in ("raylet", "gcs_server")],
             }
-            marks = []
+            marks, away = [], [*find(job.driver, "Actor"), *find(job.driver, "Learner")]
+            for process in [job.driver, *below]:
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, [last if process in away else first])
             for seconds in (0, 15):
                 time.sleep(seconds)
                 job.advance()

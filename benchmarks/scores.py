@@ -2,73 +2,142 @@
 
     python benchmarks/scores.py                                   # everything
     python benchmarks/scores.py ppo:Acrobot-v1 --seeds 1 2 3      # one row, other seeds
-    python benchmarks/scores.py ppo:Hopper-v5 --flags="--lag 0"   # with other settings
+    python benchmarks/scores.py ppo:Hopper-v5 --flags="--lag 0"   # beside other settings
 
+It can be stopped at any time, and the same command goes on from the runs' checkpoints.
 Runs use `--actors 0`, one on each core. The weights are the same with any number of actors.
 """
 
 import argparse
 import json
 import os
+import re
 import shlex
 import statistics
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-MARKS = {
+import filelock
+import h5py
+from scipy import stats
+
+LANDER, SEEDS = "LunarLanderContinuous-v3", [101, 102, 103]
+PILOT = Path(__file__).parents[1] / "examples/pilot.py"
+MARKS = {  # Returns, or for GAN-BC percentages of the demonstrator's.
+    "ppo:ALE/Pong-v5": 15,
+    "ppo:HalfCheetah-v5": 5000,
+    "ppo:Hopper-v5": 2400,
+    "ppo:LunarLander-v3": 240,
     "ppo:CartPole-v1": 475,
     "ppo:Acrobot-v1": -90,
     "ppo:Pendulum-v1": -200,
-    "ppo:LunarLander-v3": 240,
-    "ppo:HalfCheetah-v5": 5000,
-    "ppo:Hopper-v5": 2400,
     "ddqn:CartPole-v1": 475,
     "ddqn:Acrobot-v1": -90,
     "ddqn:LunarLander-v3": 240,
     "reinforce:CartPole-v1": 475,
+    f"gan-bc:{LANDER}": 95,
+    "gan-bc:Hopper-v5": 85,
+    "gan-bc:HalfCheetah-v5": 85,
 }
 
 
-def callboard(*arguments):
-    done = subprocess.run([sys.executable, "-m", "callboard", *arguments], capture_output=True, text=True)
+def python(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
-        sys.exit(done.stderr)
+        raise RuntimeError(done.stderr)
     return done.stdout
 
 
-def score(row, seed, flags):
+def callboard(*arguments):
+    return python("-m", "callboard", *arguments)
+
+
+def remembered(file, job):
+    """The result of `job`, which runs once, whoever asks."""
+    with filelock.FileLock(f"{file}.lock"):
+        if not file.exists():
+            (partial := Path(f"{file}.partial")).write_text(json.dumps(job()))
+            partial.replace(file)
+    return json.loads(file.read_text())
+
+
+def run_folder(folder, row, seed, flags=""):
+    return folder / re.sub(r"[^\w.]+", "-", f"{row} {flags} {seed}")
+
+
+def demonstrations(folder, env):
+    """50 episodes of the lander's heuristic, or 100 of our PPO, and their mean return."""
+    dataset = folder / (f"{env}.hdf5" if env == LANDER else env)
+
+    def make():
+        if env == LANDER:
+            dataset.unlink(missing_ok=True)
+            python(PILOT, dataset)
+            with h5py.File(dataset) as file:
+                return float(file["rewards"][:].sum()) / 50
+        score(folder, f"ppo:{env}", SEEDS[0])
+        if not dataset.exists():
+            run = run_folder(folder, f"ppo:{env}", SEEDS[0])
+            callboard("record", run, f"--out={dataset}", "--episodes=100", "--seed=1", "--actors=0")
+        with h5py.File(dataset / "data/main_data.hdf5") as file:
+            return statistics.fmean(episode["rewards"][:].sum() for episode in file.values())
+
+    return dataset, remembered(folder / f"{env}.json", make)
+
+
+def score(folder, row, seed, flags=""):
     algorithm, _, env = row.partition(":")
-    with tempfile.TemporaryDirectory() as folder:
-        callboard(
-            "train", algorithm, f"--env={env}", f"--seed={seed}", f"--out={folder}", "--actors=0", *flags
-        )
-        return json.loads(callboard("eval", folder, "--episodes=20", "--json"))["mean_return"]
+    run = run_folder(folder, row, seed, flags)
+
+    def job():
+        words, unit = [f"--env={env}", f"--seed={seed}", *shlex.split(flags)], 1
+        if algorithm == "gan-bc":
+            dataset, shown = demonstrations(folder, env)
+            words, unit = [*words, f"--dataset={dataset}", "--eval-every=0"], shown / 100
+        callboard("train", algorithm, *words, f"--out={run}", "--resume", "--actors=0")
+        return json.loads(callboard("eval", run, "--episodes=20", "--json"))["mean_return"] / unit
+
+    return remembered(Path(f"{run}.json"), job)
+
+
+def difference(ours, theirs):
+    """Of the means, with Welch's 95% interval."""
+    gap = statistics.fmean(ours) - statistics.fmean(theirs)
+    low, high = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval()
+    return f"{gap:+,.0f} ({low:+,.0f} to {high:+,.0f})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", default=list(MARKS), metavar="ALGORITHM:ENV")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
-    parser.add_argument("--flags", action="append", help="more flags for train; repeat it to compare several")
-    options = parser.parse_args()
+    parser.add_argument("--seeds", nargs="+", type=int, help="default: three, or for Atari one")
+    parser.add_argument("--flags", action="append", default=[], help="for further runs, to compare")
+    parser.add_argument("--folder", type=Path, default="build/scores", help="keeps runs and results")
+    parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
+    options, missed = parser.parse_args(), False
+    options.folder.mkdir(parents=True, exist_ok=True)
 
-    missed = False
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = [
-            (row, flags, [pool.submit(score, row, seed, shlex.split(flags)) for seed in options.seeds])
-            for row in options.rows
-            for flags in options.flags or [""]
-        ]
-        for row, flags, futures in jobs:
-            scores = [future.result() for future in futures]
-            median, mark = statistics.median(scores), MARKS.get(row)
-            verdict = "" if mark is None else f", mark {mark} {'reached' if median >= mark else 'MISSED'}"
-            missed |= mark is not None and median < mark
-            print(
-                f"{row} {flags}: median {median:.1f} of {[round(s, 1) for s in scores]}{verdict}", flush=True
-            )
+    def submit(row, flags):
+        seeds = options.seeds or SEEDS[: 1 if "ALE/" in row else None]
+        return [pool.submit(score, options.folder, row, seed, flags) for seed in seeds]
+
+    pool = ThreadPoolExecutor(options.processes)
+    jobs = {(row, flags): submit(row, flags) for row in options.rows for flags in ["", *options.flags]}
+    try:
+        for (row, flags), futures in jobs.items():
+            scores, mark = [future.result() for future in futures], MARKS.get(row)
+            median, verdict = statistics.median(scores), ""
+            if flags:
+                plain = [future.result() for future in jobs[row, ""]]
+                verdict = f"; without the flags, the mean changes by {difference(plain, scores)}"
+            elif mark is not None:
+                missed |= median < mark
+                verdict = f"; mark {mark} {'reached' if median >= mark else 'MISSED'}"
+            print(f"{row} {flags}: {median:.1f} of {[round(s, 1) for s in scores]}{verdict}", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
     return missed
 
 

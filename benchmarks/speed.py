@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faults import Job
-from peers import SETUPS, TIMED_SECONDS
+from peers import SETUPS
 from workloads import HEADLINE, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
+TRIAL_SECONDS, TIMED_SECONDS = 2, 6
 NEAR_THE_FLOOR = 0.8  # The share of its rate at which a run takes 25% longer.
 
 
@@ -60,9 +61,9 @@ def run(script, *arguments, python=sys.executable):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def time_peer(peer, name, setup):
+def time_peer(peer, name, setup, seconds=TIMED_SECONDS):
     python = os.environ["SAMPLE_FACTORY_PYTHON"] if peer == "Sample Factory" else sys.executable
-    launch, result = time.time(), run("peers.py", peer, name, json.dumps(setup), python=python)
+    launch, result = time.time(), run("peers.py", peer, name, json.dumps(setup), str(seconds), python=python)
     return Timing(result["rate"], result["first_update"] - launch)
 
 
@@ -70,9 +71,10 @@ def best_set_ups(name, peers, file):
     """For each peer its rate and set-up, which `file` keeps for later calls."""
     found = json.loads(file.read_text()) if file.exists() else {}
     for peer in (peer for peer in peers if peer not in found):
-        found[peer] = max(
-            ([time_peer(peer, name, s).rate, s] for s in SETUPS[peer]), key=lambda each: each[0]
-        )
+        # A process for each environment pays only where a step costs far more than a message.
+        setups = [each for each in SETUPS[peer] if WORKLOADS[name].is_costly or "subprocesses" not in each]
+        trials = ([time_peer(peer, name, each, TRIAL_SECONDS).rate, each] for each in setups)
+        found[peer] = max(trials, key=lambda trial: trial[0])
         file.write_text(json.dumps(found))
     return {peer: found[peer] for peer in peers}
 

@@ -47,6 +47,10 @@ class Workload:
     mark: float = 2.5  # The ratio to the fastest peer that Callboard must reach.
     variants: tuple[str, ...] = ()  # Flags for further Callboard rows, which have no mark.
 
+    @property
+    def is_costly(self):
+        return self.work.env.startswith(("ALE/", "Humanoid"))
+
     def flags(self):
         words = [self.work.algorithm]
         for name, value in dataclasses.asdict(self.work).items():

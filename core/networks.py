@@ -80,6 +80,11 @@ class NatureCNN(nn.Module):
             nn.Sequential(nn.Flatten(), nn.Linear(channels * rows * columns, self.width), nn.ReLU())
         )
 
+    def for_acting(self) -> None:
+        """Keep the weights in the form that `forward` would otherwise give them anew at each call."""
+        dtype = torch.bfloat16 if self.mixed and has_bfloat16(torch.device("cpu")) else torch.float32
+        self.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
     def forward(self, images: Tensor) -> Tensor:
         images = images.contiguous(memory_format=torch.channels_last)
         if not (self.mixed and has_bfloat16(images.device)):
