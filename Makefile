@@ -9,7 +9,7 @@ EDITABLE := --quiet --config-settings editable_mode=strict --editable
 # The tests start many processes. What they import is compiled once, at its first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 
 demo: $(VENV)/.base
 	$(BIN)/callboard train ppo --env CartPole-v1
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/generate.py
 
 benchmark: $(VENV)-peers/.installed
 	$(VENV)-peers/bin/python benchmarks/$(BENCHMARK).py $(ARGUMENTS)

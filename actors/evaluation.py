@@ -128,12 +128,9 @@ def score(outcomes: list[Outcome]) -> Score:
 
 def action_map(policy: Spaces, env: Spaces, name: str) -> ActionMap:
     """Refuses an environment that the policy does not fit. A clone may know less than all of it."""
-    layouts = [[(leaf.path, leaf.shape) for leaf in spaces.features] for spaces in (policy, env)]
+    layouts = [{leaf.path: leaf.shape for leaf in spaces.features} for spaces in (policy, env)]
     ours, theirs = policy.action, env.action
-    fits = sorted(layouts[0], key=repr) == sorted(layouts[1], key=repr) and (ours.kind, ours.size) == (
-        theirs.kind,
-        theirs.size,
-    )
+    fits = layouts[0] == layouts[1] and (ours.kind, ours.size) == (theirs.kind, theirs.size)
     if fits and ours.kind == "choice":
         is_within = np.all(np.greater_equal(ours.low, theirs.low) & np.less_equal(ours.high, theirs.high))
         fits = bool(is_within) and (not env.mask or ours.options == theirs.options)

@@ -83,10 +83,8 @@ def _watched(timeout: float, where: Callable[[], str]) -> Iterator[None]:
         if may_exit:
             faulthandler.dump_traceback_later(2 * timeout, exit=True)
 
-    handler, alarm = (
-        signal.signal(signal.SIGALRM, look),
-        signal.setitimer(signal.ITIMER_REAL, *[timeout / LOOKS] * 2),
-    )
+    handler = signal.signal(signal.SIGALRM, look)
+    alarm = signal.setitimer(signal.ITIMER_REAL, *[timeout / LOOKS] * 2)
     try:
         if may_exit:
             faulthandler.dump_traceback_later(2 * timeout, exit=True)

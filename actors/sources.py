@@ -143,9 +143,8 @@ def _target(env: Any) -> tuple[str, EnvSpec | Callable[..., Env]]:
             importlib.import_module("ale_py")
     spec = _spec(name)
     home = names.name_of(spec.entry_point or spec.vector_entry_point).partition(":")[0].partition(".")[0]
-    return env if module or home in ("gymnasium", "__main__") or env.startswith(
-        "ALE/"
-    ) else f"{home}:{env}", _portable(spec)
+    is_found_again = module or home in ("gymnasium", "__main__") or env.startswith("ALE/")
+    return env if is_found_again else f"{home}:{env}", _portable(spec)
 
 
 def _portable(spec: EnvSpec) -> EnvSpec:

@@ -113,10 +113,9 @@ class Tile:
         observed = list(zip(segment.observations, self.observer.current, strict=True))
         outputs, actions = [], []
         self.valid = segment.valid
+        noises = [None] * steps if self.greedy else self._noise(network, steps, playing)
         with self._earliest_fault_first(segment), self.watched():
-            for t, noise in enumerate(
-                [None] * steps if self.greedy else self._noise(network, steps, playing)
-            ):
+            for t, noise in enumerate(noises):
                 self.t = t
                 for history, current in observed:
                     history[t] = current

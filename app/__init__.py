@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from callboard.loading import load as load
     from callboard.playing import evaluate as evaluate
     from callboard.playing import record as record
+    from callboard.reporting import report as report
     from callboard.runtime.driver import Run as Run
+    from callboard.sweeping import sweep as sweep
     from callboard.training import resume as resume
     from callboard.training import train as train
     from callboard.watching import status as status
@@ -40,8 +42,10 @@ _HOMES = {
     "export": "exporting",
     "load": "loading",
     "record": "playing",
+    "report": "reporting",
     "resume": "training",
     "status": "watching",
+    "sweep": "sweeping",
     "train": "training",
 }
 __all__ = list(_HOMES)

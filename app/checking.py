@@ -98,10 +98,8 @@ def _rates(source: sources.Source, task: Task, findings: checkup.Findings) -> tu
     """The steps a second of one actor and of the learner, on as many environments as there is time for."""
     envs = max(int(min(SECONDS / max(findings.build_seconds, findings.step_seconds), task.tile)), 1)
     steps = max(min(int(SECONDS / (findings.step_seconds * envs)), 32), 1)
-    ppo, task = (
-        PPO(rollout_steps=max(steps, 128 // envs), epochs=1),
-        dataclasses.replace(task, envs=envs, tile=envs),
-    )
+    ppo = PPO(rollout_steps=max(steps, 128 // envs), epochs=1)
+    task = dataclasses.replace(task, envs=envs, tile=envs)
     learner = ppo.learner(task, "cpu")
     actor, weights = Actor(source, task, ppo.policy(task), RolloutSpec(steps)), Weights(0, learner.weights())
     actor.host([Arrival(lane) for lane in task.lanes()])

@@ -37,24 +37,60 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(parser: Parser, argv: Sequence[str]) -> None:
     """Train a policy, and write a run folder."""
+    algorithm, settings = _with_algorithm(parser, argv)
+
+    from callboard.training import train
+
+    _sum_up(_aside(train, algorithm, **settings))
+
+
+def _sweep(parser: Parser, argv: Sequence[str]) -> None:
+    """Train several configurations and seeds, and rank them."""
+    from callboard.search import NOT_SHARED, Search
+
+    algorithm, settings = _with_algorithm(parser, argv, Search, leaving_out=NOT_SHARED)
+
+    from callboard.sweeping import REPORT, sweep
+
+    found = _aside(sweep, algorithm, **settings)
+    print(
+        f"{found}\n\nThe best is in {found.folder / 'config.toml'}, and the report in {found.folder / REPORT}"
+    )
+    if found.failed:
+        raise RunError(f"{len(found.failed)} of the trials failed. The same command tries them again.")
+
+
+def _with_algorithm(
+    parser: Parser, argv: Sequence[str], *more: Any, leaving_out: Sequence[str] = ()
+) -> tuple[Any, dict[str, Any]]:
+    """The algorithm's class, and the settings that were typed."""
     parser.add_argument("algorithm", help=f"{', '.join(config.ALGORITHMS)}, or module:Class")
-    parser.add_argument("settings", nargs=argparse.REMAINDER, help="see `callboard train ALGORITHM --help`")
+    parser.add_argument("settings", nargs=argparse.REMAINDER, help=f"see `{parser.prog} ALGORITHM --help`")
     chosen = parser.parse(argv)
 
-    from callboard.training import GROUPS, train
+    from callboard.training import GROUPS
 
     algorithm = config.algorithm_class(chosen["algorithm"], GROUPS)
     parser = Parser(
-        f"callboard train {chosen['algorithm']}",
+        f"{parser.prog} {chosen['algorithm']}",
         f"{algorithm.__doc__} Flags beat --config, then comes the environment's preset, then these defaults.",
     )
     parser.usage = "%(prog)s --env ENV [settings]"
-    parser.add_argument(
-        "--config", metavar="FILE", help="a TOML file of settings, such as a run's config.toml"
-    )
-    for group in (*GROUPS[:2], algorithm, *GROUPS[2:]):
-        parser.add_settings(group, **algorithm.defaults)
-    _sum_up(_aside(train, algorithm, **parser.parse(chosen["settings"])))
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings, such as a run's own")
+    for group in (*more, *GROUPS[:2], algorithm, *GROUPS[2:]):
+        parser.add_settings(group, leaving_out=leaving_out, **algorithm.defaults)
+    return algorithm, parser.parse(chosen["settings"])
+
+
+def _report(parser: Parser, argv: Sequence[str]) -> None:
+    """Compare runs on one page, or in one picture."""
+    parser.add_argument("folders", metavar="DIR", nargs="+", help="run folders, or folders of them")
+    parser.add_argument("--out", metavar="FILE", help="an .html, .png or .svg file (default: report.html)")
+    settings = parser.parse(argv)
+
+    from callboard.reporting import report
+
+    print(f"Wrote {report(*settings.pop('folders'), **settings)}")
 
 
 def _resume(parser: Parser, argv: Sequence[str]) -> None:
@@ -169,6 +205,8 @@ COMMANDS = {
     "check": _check,
     "record": _record,
     "export": _export,
+    "report": _report,
+    "sweep": _sweep,
 }
 
 

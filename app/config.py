@@ -21,7 +21,8 @@ MAX_FILE_BYTES = 2**20
 
 
 def algorithm_class(algorithm: Any, groups: Iterable[Any] = ()) -> Any:
-    """The class of a built-in name or `module:Class`. Its settings must not clash with those of `groups`."""
+    """The class of an instance, a name or `module:Class`. Its settings must not clash with `groups`."""
+    algorithm = algorithm if isinstance(algorithm, str | type) else type(algorithm)
     if isinstance(algorithm, str) and algorithm not in ALGORITHMS and ":" not in algorithm:
         raise InputError(
             f"Unknown algorithm {algorithm!r}. Choose from {', '.join(ALGORITHMS)}, or module:Class."

@@ -15,8 +15,8 @@ from callboard.core import names
 from callboard.core.errors import InputError, RunError
 from callboard.core.policy import Policy
 from callboard.core.spaces import MASK_KEY, ActionMap, Array, Leaf
-from callboard.loading import PathLike, load
-from callboard.runtime.run_folder import replacing
+from callboard.loading import load
+from callboard.runtime.run_folder import PathLike, replacing
 
 TOLERANCE = 1e-4  # As a share of a real action's half-range, where that is above 1.
 BATCH_SIZES = 1, 37
@@ -75,9 +75,7 @@ def export(policy: Policy | PathLike, onnx: PathLike, *, encoder: Any = None) ->
 def _write(policy: Policy, file: Path, inputs: list[str]) -> None:
     examples = [torch.from_numpy(array) for array in policy.spec.spaces.blank_observations(3)]
     batch = torch.export.Dim("batch")
-    logging.getLogger("torch.onnx").setLevel(
-        logging.ERROR
-    )  # It would list the torchvision operators that it lacks.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It would list torchvision's missing operators.
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             program = torch.onnx.export(

@@ -32,10 +32,8 @@ class Parser(argparse.ArgumentParser):
                 options = {"metavar": "|".join(get_args(field.type))}
             elif isinstance(default, tuple):
                 metavar = "N" if get_args(field.type)[0] is int else "X"
-                options, default = (
-                    {"metavar": metavar, "nargs": "*", "action": "extend"},
-                    " ".join(map(str, default)),
-                )
+                options = {"metavar": metavar, "nargs": "*", "action": "extend"}
+                default = " ".join(map(str, default))
             help = field.metadata.get("help", "") + (
                 "" if default in (None, "") else f" (default: {default})"
             )

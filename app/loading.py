@@ -1,7 +1,6 @@
 """Open a stored policy. This needs neither Ray nor Gymnasium."""
 
 import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,7 @@ from callboard.core import names, policy_file
 from callboard.core.errors import InputError
 from callboard.core.policy import Policy
 from callboard.runtime import run_folder
-
-PathLike = str | os.PathLike[str]
+from callboard.runtime.run_folder import PathLike
 
 
 def load(path: PathLike, encoder: Any = None) -> Policy:

@@ -13,10 +13,10 @@ from callboard.core import names, seeds
 from callboard.core.errors import InputError
 from callboard.core.policy import Policy
 from callboard.core.settings import declared, divide
-from callboard.loading import PathLike, load, locate
+from callboard.loading import load, locate
 from callboard.runtime import recorder
 from callboard.runtime.placement import Cluster
-from callboard.runtime.run_folder import replacing
+from callboard.runtime.run_folder import PathLike, replacing
 
 
 def evaluate(
@@ -76,10 +76,8 @@ def _film(policy: Policy, source: sources.Source, plan: Evaluation, file: Path) 
             raise InputError(
                 f"A video needs {source.name} to take render_mode='rgb_array', or to be made with it."
             )
-        trial, rng = (
-            Trial(source, env, native=False),
-            np.random.default_rng(plan.seed) if plan.sample else None,
-        )
+        trial = Trial(source, env, native=False)
+        rng = np.random.default_rng(plan.seed) if plan.sample else None
         trial.reset(seeds.environment_seed(plan.seed, 0, evaluation=True))
         to_environment = evaluation.action_map(policy.spec.spaces, trial.spaces, source.name)
         options: dict[str, Any] = {"fps": env.metadata.get("render_fps", 30), "macro_block_size": 1}

@@ -11,10 +11,11 @@ from callboard.core.interfaces import Algorithm
 from callboard.core.policy import Policy
 from callboard.core.settings import declared, divide, given
 from callboard.learner.initial import inherited_settings
-from callboard.loading import PathLike, load
+from callboard.loading import load
 from callboard.runtime import driver, planning, resuming, run_folder
 from callboard.runtime.catalogue import OWN_KEYS
 from callboard.runtime.placement import Cluster, Placement, Recovery
+from callboard.runtime.run_folder import PathLike
 
 GROUPS = sources.Environment, Experiment, Cluster, Placement, Recovery
 
@@ -33,13 +34,20 @@ def train(
     TOML file `config`, then the environment's preset. `callback` is given each line of `metrics.jsonl`, and
     may raise `StopRun`. After Ctrl-C the policy and a checkpoint are saved, and KeyboardInterrupt goes on.
     """
-    is_instance = not isinstance(algorithm, str | type)
-    cls = configuration.algorithm_class(type(algorithm) if is_instance else algorithm, GROUPS)
+    return driver.train(*prepare(algorithm, env, config=config, **settings), callback)
+
+
+def prepare(
+    algorithm: Any, env: Any = None, *, config: PathLike | None = None, **settings: Any
+) -> tuple[planning.Plan, Cluster, Placement, Recovery]:
+    """All that a run needs, checked. Nothing has been started or written."""
+    cls = configuration.algorithm_class(algorithm, GROUPS)
     if clashes := sorted(OWN_KEYS.intersection(cls.metrics)):
         raise InputError(
             f"{cls.name} reports {clashes[0]}, which every run has. Give its metric another name."
         )
-    typed = (given(algorithm) if is_instance else {}) | settings | ({} if env is None else {"env": env})
+    typed = (given(algorithm) if isinstance(algorithm, cls) else {}) | settings
+    typed |= {} if env is None else {"env": env}
     chosen = _beneath(typed, config, cls)
     folder, before = _run_to_resume(chosen), {}
     if folder:
@@ -64,7 +72,7 @@ def train(
     source = None if environment.env is None else sources.find(environment)
     plan = planning.plan(resolved, source, experiment, earlier)
     resuming.refuse_changes(before, plan.config)
-    return driver.train(plan, where, placement, recovery, callback)
+    return plan, where, placement, recovery
 
 
 def resume(folder: PathLike, *, callback: driver.Callback | None = None, **settings: Any) -> driver.Run:

@@ -1,9 +1,10 @@
 """`callboard.status`: how a run is doing, from its folder alone."""
 
+import contextlib
 import json
-import os
 import shlex
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -15,7 +16,6 @@ from callboard.runtime import run_folder
 from callboard.runtime.catalogue import RESTARTED
 
 SILENT_SECONDS = 30  # A live driver writes its status every second.
-TAIL_BYTES = 2**20
 HEALTH = "live_actors", "live_nodes", "round_age_seconds", "checkpoint_age_seconds"
 
 
@@ -54,14 +54,21 @@ class Status:
         return "\n".join([*lines, self.advice]).strip()
 
 
-def status(folder: str | os.PathLike[str]) -> Status:
+def status(folder: run_folder.PathLike) -> Status:
     """A run is live for as long as a driver holds the lock in its folder."""
     folder = Path(folder).expanduser()
-    try:
+    with readable(folder):
         is_live = folder.is_dir() and run_folder.is_locked(folder)
         if not (is_live or run_folder.is_run(folder)):
             raise InputError(f"There is no run in {folder}. Name a run folder.")
         return _read(folder, is_live)
+
+
+@contextlib.contextmanager
+def readable(folder: Path) -> Iterator[None]:
+    """Around the reading of a run's records."""
+    try:
+        yield
     except OSError as error:
         raise InputError(f"Can't read {error.filename}: {error.strerror}.") from error
     except InputError:
@@ -72,10 +79,8 @@ def status(folder: str | os.PathLike[str]) -> Status:
 
 def _read(folder: Path, is_live: bool) -> Status:
     settings = config.read_table(folder / run_folder.CONFIG) if run_folder.is_run(folder) else {}
-    line, record = (
-        _last(folder / run_folder.METRICS),
-        _json(folder / (run_folder.STATUS if is_live else run_folder.SUMMARY)),
-    )
+    line = dict(json.loads(run_folder.last_line(folder / run_folder.METRICS) or "{}"))
+    record = _json(folder / (run_folder.STATUS if is_live else run_folder.SUMMARY))
     unit = "updates" if "dataset" in settings else "steps"
     progress, length, rate = line.get(unit, 0), settings.get(unit), record.get("per_second")
     if not is_live:
@@ -115,13 +120,3 @@ def _json(file: Path) -> dict[str, Any]:
         return dict(json.loads(file.read_bytes()))
     except FileNotFoundError:
         return {}
-
-
-def _last(file: Path) -> dict[str, Any]:
-    """Its last whole line."""
-    if not file.exists():
-        return {}
-    with file.open("rb") as stream:
-        stream.seek(max(file.stat().st_size - TAIL_BYTES, 0))
-        lines = stream.read().split(b"\n")[:-1]
-    return dict(json.loads(lines[-1])) if lines else {}

@@ -22,10 +22,8 @@ RUNS = {
     "reinforce": "reinforce --env CartPole-v1 --envs 7 --tile 2 --steps 8e4 --no-compile",
     "gan-bc": "gan-bc --env Pendulum-v1 --dataset data.npz --hidden 64 64 --updates 15000 --eval-episodes 4",
 }
-VICTIMS, MOMENTS = (
-    ("Actor", "Buffer", "Learner", "driver"),
-    ("any time", "any time", "a checkpoint", "recovery"),
-)
+VICTIMS = ("Actor", "Buffer", "Learner", "driver")
+MOMENTS = ("any time", "any time", "a checkpoint", "recovery")
 
 
 def find(root, role):
@@ -181,11 +179,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options, total = parser.parse_args(), collections.Counter()
     for name in options.algorithms:
-        rng, left, flags = (
-            random.Random(f"{name} {options.seed}"),
-            options.faults,
-            RUNS[name].replace(" ", " --compile ", 1),
-        )
+        rng = random.Random(f"{name} {options.seed}")
+        left = options.faults
+        flags = RUNS[name].replace(" ", " --compile ", 1)
         with tempfile.TemporaryDirectory() as scratch:
             folder, seen = Path(scratch), np.random.default_rng(0).uniform(-1, 1, (5000, 3))
             np.savez(folder / "data.npz", observations=seen, actions=seen[:, :1] - seen[:, 2:])

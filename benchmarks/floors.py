@@ -67,11 +67,9 @@ def step_seconds(work):
     width = min(work.envs, 64) if source.make_vector and work.envs > 1 else 0
     with contextlib.closing(source.make_vector(width) if width else source.make()) as env:
         env.reset(seed=0)
-        actions, start, steps = (
-            itertools.cycle([env.action_space.sample() for _ in range(200)]),
-            time.process_time(),
-            0,
-        )
+        actions = itertools.cycle([env.action_space.sample() for _ in range(200)])
+        start = time.process_time()
+        steps = 0
         while steps % 10 or time.process_time() - start < 1:
             _, _, terminated, truncated, _ = env.step(next(actions))
             steps += 1

@@ -49,11 +49,9 @@ def rehearse(disk, log):
     subprocess.Popen([*head.split(), f"--temp-dir={disk}/ray"], stdout=log, stderr=log)
     flags = f"{RUN} --steps 36000"
     expected = calm(folder("calm"), f"{flags} --env-kwargs seconds=0")
-    gpu, roomy, first = (
-        node("--num-cpus=1 --num-gpus=1"),
-        node("--num-cpus=0 --resources='{{\"roomy\":1}}'"),
-        node(),
-    )
+    gpu = node("--num-cpus=1 --num-gpus=1")
+    roomy = node("--num-cpus=0 --resources='{{\"roomy\":1}}'")
+    first = node()
     while demands().count(" node_") < 4:
         time.sleep(1)
 

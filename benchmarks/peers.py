@@ -140,7 +140,11 @@ def torch_rl(work, clock, compiled=False):
     env = envs.TransformedEnv(env, envs.DoubleToFloat())
     widths, space = [env.observation_spec["observation"].shape[-1], *work.hidden], make(work.env).action_space
     if isinstance(space, gymnasium.spaces.Discrete):
-        network, keys, kind = mlp([*widths, space.n], torch.nn.Tanh), ["logits"], torch.distributions.Categorical
+        network, keys, kind = (
+            mlp([*widths, space.n], torch.nn.Tanh),
+            ["logits"],
+            torch.distributions.Categorical,
+        )
     else:
         network = mlp([*widths, *space.shape], torch.nn.Tanh)
         network.append(AddStateIndependentNormalScale(*space.shape))
@@ -182,12 +186,13 @@ def sample_factory(work, clock, workers):
             if clock.tick(runner.env_steps[0]):
                 runner.cfg.train_for_env_steps = 0
 
+    batch = max(work.minibatch_size, work.rollout_steps)  # It takes none that is smaller than a rollout.
     words = f"""--env {work.env} --device cpu --use_rnn False --actor_critic_share_weights False
         --encoder_mlp_layers {" ".join(map(str, work.hidden))} --nonlinearity tanh
         --serial_mode {not workers} --async_rl {bool(workers)} --num_workers 1 --worker_num_splits 1
         --num_envs_per_worker {work.envs} --batched_sampling True --rollout {work.rollout_steps}
-        --batch_size {max(work.minibatch_size, work.rollout_steps)} --num_epochs {work.epochs}
-        --num_batches_per_epoch {work.envs * work.rollout_steps // max(work.minibatch_size, work.rollout_steps)}
+        --batch_size {batch} --num_epochs {work.epochs}
+        --num_batches_per_epoch {work.envs * work.rollout_steps // batch}
         --decorrelate_envs_on_one_worker False --decorrelate_experience_max_seconds 0""".split()
     register_env(work.env, factory_env)
     _, runner = make_runner(parse_full_cfg(parse_sf_args(words)[0], words))

@@ -41,16 +41,20 @@ def rate(flags, seconds=15):
 
 
 def actors():
-    one, many = (rate(f"ppo --env sleepers:Sleeper --actors {count}") for count in (1, 16))
-    print(f"1 actor: {one:,.0f} steps/s. 16 actors: {many:,.0f}, or {many / one / 16:.1%} of 16 times that.")
+    """The more environments an actor has, the less its network's call weighs beside their steps."""
+    one = rate("ppo --env sleepers:Sleeper --rollout-steps 8 --no-compile --actors 1", seconds=5)
+    print(f"1 actor: {one:,.0f} steps/s")
+    for envs, steps in ((32, 64), (256, 16)):
+        many = rate(f"ppo --env sleepers:Sleeper --envs {envs} --rollout-steps {steps} --compile --actors 16")
+        print(f"16 actors, {envs} environments: {many:,.0f}, or {many / one / 16:.1%} of 16 times that")
     return many >= MARK * 16 * one
 
 
 def pacing():
-    for algorithm in ("ppo", "ddqn --hidden 64 64", "reinforce"):
+    for algorithm in ("ppo --rollout-steps 32 --epochs 2", "ddqn --hidden 64 64 --warmup 0", "reinforce"):
         flags = f"{algorithm} --env sleepers:Uneven --envs 8 --actors 8 --no-compile"
         flags += " --wrappers DiscretizeAction(bins=5)" * algorithm.startswith("ddqn")
-        lockstep, free = rate(flags), rate(f"{flags} --pacing free")
+        lockstep, free = rate(flags, 25), rate(f"{flags} --pacing free", 25)
         print(
             f"{algorithm}: lockstep {lockstep:,.0f} steps/s, free {free:,.0f}, or {free / lockstep:.2f}x",
             flush=True,

@@ -106,7 +106,7 @@ def difference(ours, theirs):
     """Of the means, with Welch's 95% interval."""
     gap = statistics.fmean(ours) - statistics.fmean(theirs)
     low, high = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval()
-    return f"{gap:+,.0f} ({low:+,.0f} to {high:+,.0f})"
+    return f"{gap:+,.2f} ({low:+,.2f} to {high:+,.2f})"
 
 
 def main():

@@ -18,11 +18,11 @@ class Sleeper(gymnasium.Wrapper):
 
 
 class Uneven(Sleeper):
-    """Each episode draws its step time from 1 to 10 ms and its length from 20 to 200, evenly in logarithm."""
+    """Each episode draws its step time from 3 to 30 ms and its length from 20 to 200, evenly in logarithm."""
 
     def reset(self, **options):
         first = super().reset(**options)
-        self.seconds, self.left = (0.001, 20) * 10 ** self.np_random.random(2)
+        self.seconds, self.left = (0.003, 20) * 10 ** self.np_random.random(2)
         return first
 
     def step(self, action):

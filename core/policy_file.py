@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from callboard.core.errors import InputError
 from callboard.core.names import name_of
@@ -62,16 +62,7 @@ def read(path: Path, encoder: Any = None) -> Policy:
         return Policy(spec, arrays, recipe, bool(header["native"]))
     except InputError:
         raise
-    except (
-        OSError,
-        SafetensorError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-    ) as error:
+    except Exception as error:  # A header can be wrong in any way.
         cause = str(error).partition("\n")[0][:200]
         raise InputError(f"{path} is damaged, or is no Callboard policy ({cause}).") from error
 
@@ -90,9 +81,7 @@ def _spec(path: Path, fields: dict[str, Any], encoder: Any, shapes: dict[str, tu
     layers = [shapes.get(f"trunk.layers.{2 * index}.bias") for index in range(min(len(hidden), len(shapes)))]
     if layers != [(width,) for width in hidden] or not 0 <= spec.noise <= columns:
         raise ValueError("its layers are not the ones that it describes")
-    with torch.device(
-        "cpu" if encoder else "meta"
-    ):  # An encoder may need real tensors, and the user chose it.
+    with torch.device("cpu" if encoder else "meta"):  # The user's encoder may need real tensors.
         wanted = {name: tuple(tensor.shape) for name, tensor in PolicyNetwork(spec).state_dict().items()}
     for name in sorted(wanted.keys() | shapes.keys()):
         if wanted.get(name) != shapes.get(name):

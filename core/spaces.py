@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 Path = tuple[str | int, ...]
+Kind = Literal["real", "image", "choice", "mask"]
 MaskPlace = Literal["", "observation", "info", "method"]
 MASK_KEY = "action_mask"
 MAX_LEAVES, MAX_NUMBERS, MAX_OPTIONS = 1_024, 50_000_000, 1_000_000
@@ -36,7 +37,7 @@ class Leaf:
     """
 
     path: Path
-    kind: Literal["real", "image", "choice", "mask"]
+    kind: Kind
     shape: tuple[int, ...]
     dtype: str
     low: tuple[float, ...] = ()
@@ -146,12 +147,7 @@ class Spaces:
             made = Leaf(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
             if len(made.shape) > 64 or not all(type(side) is int and side > 0 for side in made.shape):
                 raise ValueError("a shape is not one")
-            if np.dtype(made.dtype).kind not in "biuf" or made.kind not in (
-                "real",
-                "image",
-                "choice",
-                "mask",
-            ):
+            if np.dtype(made.dtype).kind not in "biuf" or made.kind not in get_args(Kind):
                 raise ValueError("a space is of no known kind")
             is_bounded = made.kind == "choice" or fields is data["action"]
             if is_bounded and not (

@@ -41,10 +41,8 @@ class ActorCritic(nn.Module):
 
     def forward(self, inputs: list[Tensor], actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The log-probabilities of `actions`, the policy's entropies and the values, each `[B]`."""
-        features, distribution = (
-            self.policy.trunk(inputs),
-            cast(Categorical | Gaussian, self.policy.distribution),
-        )
+        features = self.policy.trunk(inputs)
+        distribution = cast(Categorical | Gaussian, self.policy.distribution)
         outputs = self.policy.outputs(features, inputs)
         values = self.value_head(features if self.value_trunk is None else self.value_trunk(inputs))
         return distribution.log_prob(outputs, actions), distribution.entropy(outputs), values[:, 0]

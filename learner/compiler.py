@@ -52,11 +52,9 @@ def build(function: Program, inputs: list[Tensor], precision: torch.dtype, threa
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
     try:
         with warnings.catch_warnings(action="ignore"):
-            return (
-                for_gpu(function, inputs)
-                if inputs[0].is_cuda
-                else for_cpu(function, inputs, precision, threads)
-            )
+            if inputs[0].is_cuda:
+                return for_gpu(function, inputs)
+            return for_cpu(function, inputs, precision, threads)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The step has already run eagerly, so the fault is not in it.

@@ -21,10 +21,8 @@ class DemonstrationBuffer:
             np.zeros((self.rows, *leaf.shape), stored(leaf).dtype) for leaf in task.spaces.features
         ]
         self.actions = task.spaces.blank_actions(self.rows)
-        self.generator, self.per_round = (
-            seeds.generator(task.seed, seeds.Stream.SAMPLING),
-            sizes.round_length(spec, task),
-        )
+        self.generator = seeds.generator(task.seed, seeds.Stream.SAMPLING)
+        self.per_round = sizes.round_length(spec, task)
 
     def add(self, block: Demonstrations) -> None:
         self.is_filled = True
@@ -37,10 +35,8 @@ class DemonstrationBuffer:
         return Census(0, 0.0)
 
     def take(self, censuses: Sequence[Census]) -> tuple[Demonstrations, bool]:
-        first, count = (
-            self.batches * self.spec.batch_size,
-            min(self.per_round, self.spec.updates - self.batches),
-        )
+        first = self.batches * self.spec.batch_size
+        count = min(self.per_round, self.spec.updates - self.batches)
         self.batches += count
         rows = self.generator.integers(self.rows, size=count * self.spec.batch_size)
         if not self.is_filled:  # The learner has the dataset.

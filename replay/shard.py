@@ -122,10 +122,8 @@ class ReplayShard:
         self.tree.set(positions[is_held] % self.size, weights[is_held])
 
     def _write(self, segment: Segment) -> None:
-        slots, truncated = (
-            np.arange(self.head, self.head + segment.valid.size) % self.size,
-            segment.truncated.ravel(),
-        )
+        slots = np.arange(self.head, self.head + segment.valid.size) % self.size
+        truncated = segment.truncated.ravel()
         self.actions[slots] = segment.actions.reshape(len(slots), -1)
         self.rewards[slots] = segment.rewards.ravel()
         self.endings[slots] = np.where(truncated, TRUNCATED, segment.terminated.ravel())

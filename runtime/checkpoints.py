@@ -62,10 +62,8 @@ class Checkpoints:
         return self._fall_back(files, "the run's start", None)
 
     def write(self, round: int, checkpoint: Checkpoint) -> None:
-        file, content = (
-            self.folder / f"round-{round:012}.checkpoint",
-            wire.pack({"format": FORMAT, **checkpoint._asdict()}),
-        )
+        file = self.folder / f"round-{round:012}.checkpoint"
+        content = wire.pack({"format": FORMAT, **checkpoint._asdict()})
         with replacing(file) as partial, partial.open("wb") as stream:
             stream.writelines([hashlib.sha256(content.data).digest(), content.data])
         self.pieces[file] = checkpoint.piece_names()

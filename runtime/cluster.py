@@ -85,9 +85,8 @@ def _session(meanwhile: Callable[[], object], **options: Any) -> Iterator[None]:
     import ray
 
     with (
-        mock.patch(
-            "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False
-        ),  # It uploads the folder.
+        # Under `uv run`, it would upload the current folder.
+        mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         # Ray's crash handler takes SIGTERM for a crash, and aborts the process three seconds later.
         mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         # A run says in its own words what it has lost, and what it waits for.

@@ -62,10 +62,8 @@ class Crew:
         self.lanes, self.expected = len(own), stage.seats.actors if own else 0
         self.members: dict[Member, None] = {}  # The one that has waited longest for a ticket comes first.
         self.requested: set[Member] = set()
-        self.numbers, self.extra_tiles = (
-            itertools.count(),
-            itertools.count(-(-self.task.envs // self.task.tile)),
-        )
+        self.numbers = itertools.count()
+        self.extra_tiles = itertools.count(-(-self.task.envs // self.task.tile))
         self.cancelled: list[int] = []
         self.step_seconds, self.must_deal, self.failed_starts = 0.0, False, 0
         self.changed, self.has_complained = time.monotonic(), False
@@ -97,9 +95,7 @@ class Crew:
         self.host.end([member.process for member in self.requested])
         calls = [(member.process, member.process.call("close")) for member in self.members]
         for process, call in calls:
-            with contextlib.suppress(
-                Lost if patiently else Exception
-            ):  # The first fault is the one to report.
+            with contextlib.suppress(Lost if patiently else Exception):  # The first fault is reported.
                 process.result(call) if patiently else process.has_ended(call)
         self.host.end([process for process, _ in calls], gently=True)
 

@@ -16,10 +16,8 @@ def deal(
     A healthy lane moves only while its replay is short beside the wait that it saves. So where episodes are
     long, a new actor fills up over several rounds, as they begin anew.
     """
-    total, by_load = (
-        len(orphans) + sum(map(len, hands)),
-        sorted(range(len(hands)), key=lambda i: -len(hands[i])),
-    )
+    total = len(orphans) + sum(map(len, hands))
+    by_load = sorted(range(len(hands)), key=lambda i: -len(hands[i]))
     quotas = {i: total // len(hands) + (rank < total % len(hands)) for rank, i in enumerate(by_load)}
     spare = {i: len(hands[i]) - quota for i, quota in quotas.items() if len(hands[i]) > quota}
     needs = {i: quota - len(hands[i]) for i, quota in quotas.items() if len(hands[i]) < quota}

@@ -64,6 +64,11 @@ def train(
         if placement.metrics_port:
             endpoint = Endpoint(metrics, folder.path.resolve().name)
             stack.enter_context(endpoint.served(placement.metrics_host, placement.metrics_port))
+        if placement.tensorboard:
+            from callboard.runtime.events import Events
+
+            events = Events(folder.path / run_folder.TENSORBOARD, unit, plan.algorithm.metrics)
+            folder.events = stack.enter_context(contextlib.closing(events))
 
         def announce() -> None:
             verb = "Resuming" if checkpoint else "Starting"
@@ -80,10 +85,8 @@ def train(
         seats = stack.enter_context(
             seating.seats(where, needs, display.warn, announce, fill_the_compile_cache)
         )
-        stage, health.signs = (
-            Stage(plan, where, placement, recovery, seats, display, ending, health),
-            seats.host.signs,
-        )
+        stage = Stage(plan, where, placement, recovery, seats, display, ending, health)
+        health.signs = seats.host.signs
         driver = Driver(stage, folder, store, metrics, callback)
         with driver.monitor.running():
             return driver.run(checkpoint)
@@ -115,13 +118,11 @@ class Driver:
         metrics: Metrics,
         callback: Callback | None,
     ) -> None:
-        self.stage, self.folder, self.store, self.metrics, self.callback = (
-            stage,
-            folder,
-            store,
-            metrics,
-            callback,
-        )
+        self.stage = stage
+        self.folder = folder
+        self.store = store
+        self.metrics = metrics
+        self.callback = callback
         self.plan, self.display, self.unit = stage.plan, stage.display, stage.display.unit
         self.examiner = Examiner(stage, lambda weights: self._save(run_folder.BEST, weights))
         self.standing: Standing | None = None
@@ -184,7 +185,8 @@ class Driver:
         self.standing, self.started, self.stage.health.last_round = standing, started, time.monotonic()
         plan.task = dataclasses.replace(plan.task, threads=started.compilation.threads)  # For later learners.
         config = plan.config | {"compile": started.compilation.compiled, "threads": plan.task.threads}
-        self.folder.begin(config, checkpoint.state["metrics_bytes"] if checkpoint else 0)
+        metrics_bytes = checkpoint.state["metrics_bytes"] if checkpoint else 0
+        self.folder.begin(config, metrics_bytes, getattr(standing, self.unit))
         if plan.earlier and not (self.folder.path / run_folder.INITIAL).exists():
             self.folder.write(run_folder.INITIAL, policy_file.to_bytes(plan.earlier))
         self.metrics.report(standing, self.examiner.metrics())

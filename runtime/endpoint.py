@@ -14,10 +14,8 @@ from callboard.runtime.metrics import Metrics
 
 class Endpoint:
     def __init__(self, metrics: Metrics, run: str) -> None:
-        self.metrics, self.run = (
-            metrics,
-            run.encode(errors="replace").decode(),
-        )  # A folder's name is any bytes.
+        self.metrics = metrics
+        self.run = run.encode(errors="replace").decode()  # A folder's name is any bytes.
 
     def collect(self) -> Iterator[Metric]:
         metrics, names = self.metrics, set()

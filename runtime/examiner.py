@@ -35,10 +35,8 @@ class Examiner:
         host.end(self.actors)
         seat = Seat("an evaluating actor", cpus=int(is_offline and has_seats), on=self.stage.where.actors_on)
         count = self.stage.seats.actors if is_offline else int(bool(plan.eval_every))
-        self.actors, spec = (
-            [host.start(PlayingActor, seat) for _ in range(count)],
-            plan.algorithm.policy(plan.task),
-        )
+        self.actors = [host.start(PlayingActor, seat) for _ in range(count)]
+        spec = plan.algorithm.policy(plan.task)
         self.starting = [
             actor.call("start", plan.source, spec, plan.task.native, plan.evaluation) for actor in self.actors
         ]

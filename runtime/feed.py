@@ -21,12 +21,10 @@ Delivery = tuple[Any, Sequence[Served]]  # A batch, and the replies that it came
 
 class Feed:
     def __init__(self, shards: list[Process], kind: type, task: Task, device: str) -> None:
-        self.shards, self.kind, self.rows, self.device = (
-            shards,
-            kind,
-            task.demonstrations,
-            torch.device(device),
-        )
+        self.shards = shards
+        self.kind = kind
+        self.rows = task.demonstrations
+        self.device = torch.device(device)
         self.sideline = cuda.Sideline() if device == "cuda" else None
         self.dataset: list[Any] = []  # If the learner holds it: its observations, then its actions.
 

@@ -60,9 +60,7 @@ class Metrics:
         done["learner_moved_bytes"] += effort.bytes
         for role, processes in zip(ROLES, (self.health.actors, self.spec.shards, 1), strict=True):
             self._available[role] += processes * (now - self.health.last_round)
-            waited = (
-                self._available[role] - done[f"{role}_work_seconds"]
-            )  # Work is booked late, by the round.
+            waited = self._available[role] - done[f"{role}_work_seconds"]  # Work is booked by the round.
             done[f"{role}_wait_seconds"] = max(done[f"{role}_wait_seconds"], waited)
         self.health.last_round = now
 
@@ -108,12 +106,8 @@ class Metrics:
 
     def restore(self, saved: tuple[Any, ...] | None, is_resume: bool = False) -> None:
         """The clock goes on from the checkpoint after a resume. Within one start it never goes back."""
-        latest, self._episodes, recent, seconds = saved or (
-            dict.fromkeys([*POSITION, "seconds"], 0),
-            0,
-            [],
-            0,
-        )
+        blank = dict.fromkeys([*POSITION, "seconds"], 0)
+        latest, self._episodes, recent, seconds = saved or (blank, 0, [], 0)
         self._recent = deque((Episode(*each) for each in recent), maxlen=RECENT)
         self._infos: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
         self.latest = dict(latest)

@@ -43,10 +43,8 @@ class Monitor:
                     ):
                         partial.write_text(json.dumps(self._status()))
 
-        is_over, thread = (
-            threading.Event(),
-            threading.Thread(target=keep_writing, name="monitor", daemon=True),
-        )
+        is_over = threading.Event()
+        thread = threading.Thread(target=keep_writing, name="monitor", daemon=True)
         thread.start()
         try:
             yield

@@ -30,6 +30,7 @@ class Placement:
     buffers_on: tuple[str, ...] = setting((), "what a buffer's node must have: LABEL=VALUE or RESOURCE")
     metrics_port: int | None = setting(None, "serve Prometheus metrics on this port", min=1, max=65_535)
     metrics_host: str = setting("127.0.0.1", "the address that the metrics are served on")
+    tensorboard: bool = setting(False, "also write the metrics for TensorBoard, into the run folder")
 
 
 @settings

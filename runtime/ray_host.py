@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from callboard.core.errors import InputError, Lost, RunError
 from callboard.runtime import watchdog
 from callboard.runtime.hosts import Pending, Process, Reply, Seat, Sign
@@ -22,7 +24,7 @@ from callboard.runtime.placement import Cluster
 if TYPE_CHECKING:
     from callboard.runtime.shipping import Luggage
 
-CLOSING_SECONDS, M_MXFAST = 4, 1
+CLOSING_SECONDS, M_MXFAST, INLINE_BYTES = 4, 1, 90_000
 SHARE = 0.001  # Of a resource that marks a node. A node that declares 1 has room for a thousand processes.
 
 
@@ -91,9 +93,10 @@ class RayHost:
             self._expected.pop(each.number, None)
 
     def share(self, value: Any) -> Any:
+        """A small frame travels in each call, which costs less than the store's bookkeeping."""
         import ray
 
-        return ray.put(value)
+        return value if isinstance(value, np.ndarray) and value.nbytes <= INLINE_BYTES else ray.put(value)
 
     def expect(self, process: Process, pending: Pending, tag: Any) -> None:
         self._expected[process.number].append((future := pending.future(), tag))

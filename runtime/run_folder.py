@@ -8,17 +8,22 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import tomli_w
 
 from callboard.core.errors import InputError, RunError
 
+if TYPE_CHECKING:
+    from callboard.runtime.events import Events
+
 CONFIG, POLICY, BEST = "config.toml", "policy.safetensors", "best.safetensors"
 METRICS, SUMMARY, STATUS, LOCK = "metrics.jsonl", "summary.json", "status.json", ".lock"
-CHECKPOINTS, PARTIAL = "checkpoints", ".partial-"
+CHECKPOINTS, TENSORBOARD, PARTIAL = "checkpoints", "tensorboard", ".partial-"
 INITIAL = f"{CHECKPOINTS}/initial.safetensors"  # A copy of the policy of --init-from.
+TAIL_BYTES = 2**20
+PathLike = str | os.PathLike[str]
 
 
 class CannotWrite(RunError):
@@ -28,18 +33,23 @@ class CannotWrite(RunError):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.events: Events | None = None
 
-    def begin(self, config: Mapping[str, Any], metrics_bytes: int) -> None:
+    def begin(self, config: Mapping[str, Any], metrics_bytes: int, position: int) -> None:
         """Lines that came after the checkpoint go, since their rounds will be done again."""
         self.write(CONFIG, tomli_w.dumps(config).encode())
         if (self.path / METRICS).exists():
             with _writing(self.path / METRICS), (self.path / METRICS).open("r+b") as file:
                 file.truncate(file.read(metrics_bytes).rfind(b"\n") + 1)
         (self.path / SUMMARY).unlink(missing_ok=True)
+        if self.events:
+            self.events.begin(position)
 
     def append_metrics(self, line: Mapping[str, float]) -> None:
         with _writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")
+        if self.events:
+            self.events.add(line)
 
     def sync_metrics(self) -> int:
         """Gives their size."""
@@ -93,7 +103,7 @@ def _writing(path: Path) -> Iterator[None]:
 def reserve(out: str | None, label: str, resume: bool) -> Iterator[RunFolder]:
     """The folder `out`, or else the next free `runs/LABEL-N`. It must be empty, or hold a run to `resume`."""
     try:
-        path = _next_free(label) if out is None else Path(out).expanduser()
+        path = next_free(label) if out is None else Path(out).expanduser()
         is_ours = out is None or not path.exists()
         path.mkdir(parents=True, exist_ok=True)
         if not (path / LOCK).exists():  # A folder of the user's gets no lock file.
@@ -110,11 +120,7 @@ def reserve(out: str | None, label: str, resume: bool) -> Iterator[RunFolder]:
         ) from error
     try:
         _refuse_used(path, resume)
-        for pattern in (
-            STATUS,
-            f"{PARTIAL}*",
-            f"{CHECKPOINTS}/{PARTIAL}*",
-        ):  # Left by a driver that was killed.
+        for pattern in (STATUS, f"{PARTIAL}*", f"{CHECKPOINTS}/{PARTIAL}*"):  # Of a driver that was killed.
             for file in path.glob(pattern):
                 file.unlink()
         yield RunFolder(path)
@@ -137,6 +143,15 @@ def _refuse_used(path: Path, resume: bool) -> None:
         raise InputError(f"{path} is not empty, and a run never overwrites. {remedy}.")
 
 
+def last_line(file: Path) -> bytes:
+    """The last one that is whole, if there is any."""
+    if not file.exists():
+        return b""
+    with file.open("rb") as stream:
+        stream.seek(max(file.stat().st_size - TAIL_BYTES, 0))
+        return next((line for line in reversed(stream.readlines()) if line.endswith(b"\n")), b"")
+
+
 def is_locked(path: Path) -> bool:
     """Whether a driver has the folder. This only reads."""
     try:
@@ -152,7 +167,7 @@ def is_run(path: Path) -> bool:
     return (path / CONFIG).is_file() and any((path / name).exists() for name in (LOCK, METRICS, CHECKPOINTS))
 
 
-def _next_free(label: str) -> Path:
+def next_free(label: str) -> Path:
     stem = re.sub(r"[^\w.-]+", "-", label)[:100]
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):

@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from callboard.actors import faults
 from callboard.core.errors import InputError
+from callboard.runtime.run_folder import is_run
 
 MAX_BYTES = 256 * 2**20
 CODE = (*importlib.machinery.SOURCE_SUFFIXES, *importlib.machinery.EXTENSION_SUFFIXES)
@@ -150,11 +151,8 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _is_private(path: Path) -> bool:
-    is_run = (path / "config.toml").exists() and any(
-        (path / name).exists() for name in ("metrics.jsonl", "summary.json")
-    )
     is_environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
-    return path.name.startswith(".") or path.name == "__pycache__" or is_run or is_environment
+    return path.name.startswith(".") or path.name == "__pycache__" or is_run(path) or is_environment
 
 
 def _written(files: dict[str, bytes], parent: Path) -> Path:

@@ -222,8 +222,6 @@ class Team:
             before.progress + lesson.length,
         )
         metrics = learned.metrics | ({"policy_lag": lesson.lag} if lesson.tickets else {})
-        self.standing, self.is_steady = (
-            Standing(version, *counts, frame, collected, metrics, learned.effort),
-            True,
-        )
+        self.standing = Standing(version, *counts, frame, collected, metrics, learned.effort)
+        self.is_steady = True
         return self.standing

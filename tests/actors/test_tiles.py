@@ -93,10 +93,8 @@ def test_no_two_environments_share_a_random_stream(env):
 
 def test_evaluation_seeds_are_not_training_seeds_and_all_fit_31_bits():
     for seed in range(200):
-        training, evaluation = (
-            seeds.environment_seed(seed, 65_535),
-            seeds.environment_seed(seed, 0, evaluation=True),
-        )
+        training = seeds.environment_seed(seed, 65_535)
+        evaluation = seeds.environment_seed(seed, 0, evaluation=True)
         assert training < 2**30 <= evaluation < 2**31 - 1_000_000
 
 

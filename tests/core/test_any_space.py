@@ -88,10 +88,8 @@ def test_any_space_survives_the_wire_trains_and_is_stored(train, observation_spa
     shown = []
     make = functools.partial(Sampling, observation_space, action_space, shown)
     _, segment, _ = rounds(make, callboard.PPO(rollout_steps=1, initial_std=5), 0, envs=1)
-    received, features = (
-        wire.decode(wire.encode(segment), Segment),
-        Spaces.describe(observation_space, action_space).features,
-    )
+    received = wire.decode(wire.encode(segment), Segment)
+    features = Spaces.describe(observation_space, action_space).features
     for leaf, array in zip(features, received.observations, strict=True):
         np.testing.assert_array_equal(array[-1, 0], np.asarray(leaf.pick(shown[-1])), strict=True)
 

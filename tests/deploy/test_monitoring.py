@@ -14,7 +14,6 @@ import pytest
 from sleepers import Sleeper
 
 import callboard
-from callboard.runtime.catalogue import CATALOGUE
 
 ROOT = Path(__file__).parents[2]
 NAME = 'a "run" \\ {of} ü\nits own'
@@ -95,24 +94,6 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_its_series(train, her
         finally:
             server.terminate()
     assert names == {NAME}
-
-
-def reference():
-    rows = []
-    for each in CATALOGUE:
-        key = f"ROLE_{each.name}" if each.roles else each.name
-        series = {
-            "counter": f"`callboard_{each.name}_total`",
-            "gauge": f"`callboard_{each.name}`",
-            "rate": "",
-        }
-        roles = f". Roles: {', '.join(each.roles)}" * bool(each.roles)
-        rows.append(f"| `{key}` | {series[each.kind]} | {each.help}{roles} |\n")
-    return "".join(rows)
-
-
-def test_the_manual_lists_the_metrics_as_they_are_declared():
-    assert reference() in (ROOT / "docs/monitoring.md").read_text(), f"The table must be:\n{reference()}"
 
 
 def test_the_compose_job_s_pendulum_moves_as_gymnasium_s_does(monkeypatch):

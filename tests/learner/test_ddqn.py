@@ -38,10 +38,8 @@ def learner_for(env, ddqn, device="cpu", compile=False, **experiment):
 def random_transitions(rows, steps=0, width=6):
     rng = np.random.default_rng(rows)
     before, after = rng.standard_normal((2, rows, width), np.float32)
-    rewards, discounts = (
-        2 * rng.standard_normal(rows, np.float32),
-        np.float32(rng.choice([0, 0.5, 0.9], rows)),
-    )
+    rewards = 2 * rng.standard_normal(rows, np.float32)
+    discounts = np.float32(rng.choice([0, 0.5, 0.9], rows))
     ids, probabilities, actions = np.arange(rows), rng.uniform(0.1, 1, rows), rng.integers(3, size=(rows, 1))
     return Transitions(steps, ids, ids, probabilities, [before], actions, rewards, discounts, [after])
 
@@ -78,10 +76,8 @@ def test_updates_agree_with_plain_torch(changes, compile, device):
     columns = [torch.tensor(column).split(ddqn.batch_size) for column in (*columns, weights / weights.max())]
     for update, (before, action, reward, discount, after, weight) in enumerate(zip(*columns, strict=True), 1):
         best = online(after).argmax(1, keepdim=True)
-        q, y = (
-            online(before).gather(1, action)[:, 0],
-            reward + discount * target(after).gather(1, best)[:, 0].detach(),
-        )
+        q = online(before).gather(1, action)[:, 0]
+        y = reward + discount * target(after).gather(1, best)[:, 0].detach()
         errors += (y - q).abs().tolist()
         loss = (weight * torch.where((y - q).abs() < 1, (y - q) ** 2 / 2, (y - q).abs() - 0.5)).mean()
         optimiser.zero_grad()
@@ -112,10 +108,8 @@ def test_without_a_discount_both_next_state_passes_are_skipped(gamma, passes):
 
 
 def test_clipping_by_value_does_not_hide_an_infinite_gradient():
-    learner, batch = (
-        learner_for("Acrobot-v1", dataclasses.replace(PLAIN, max_grad_value=1)),
-        random_transitions(6),
-    )
+    learner = learner_for("Acrobot-v1", dataclasses.replace(PLAIN, max_grad_value=1))
+    batch = random_transitions(6)
     batch.rewards[0] = np.inf
     with pytest.raises(RunError, match="not finite"):
         learner.update(batch)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import callboard
 from callboard import GANBC, InputError
 from callboard.core.messages import Demonstrations
+from callboard.learner import cuda
 from callboard.learner.pieces import Flat
 
 LOW, HIGH = np.float32(np.arange(12) - 3), np.float32(2 * np.arange(12) - 2)
@@ -34,6 +35,7 @@ def mlp(inputs, outputs):
 @pytest.mark.parametrize(
     ("compile", "device"), [(False, "cpu"), (True, "cpu"), pytest.param(True, "cuda", marks=pytest.mark.gpu)]
 )
+@cuda.repeatable("float32")  # As in a run. TF32 products would move the weights by 0.004.
 def test_whole_updates_agree_with_plain_torch_in_twelve_dimensions(compile, device):
     gan = GANBC(batch_size=8, hidden=(9,), learning_rate=0.01, tau=0.2)
     learner = gan.learner(source_and_task(WIDE, gan, dataset=expert(WIDE), compile=compile)[1], device)

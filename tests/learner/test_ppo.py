@@ -49,22 +49,16 @@ class PlainPPO(nn.Module):
 
     def forward(self, batch, clip):
         ppo, real = self.ppo, batch["mask"].bool()
-        [inputs], batch = (
-            batch["inputs"],
-            {name: leaf[real] for name, leaf in batch.items() if name != "inputs"},
-        )
-        outputs, values = (
-            self.head(self.trunk(inputs[real])),
-            self.value_head(self.value_trunk(inputs[real]))[:, 0],
-        )
+        [inputs] = batch["inputs"]
+        batch = {name: leaf[real] for name, leaf in batch.items() if name != "inputs"}
+        outputs = self.head(self.trunk(inputs[real]))
+        values = self.value_head(self.value_trunk(inputs[real]))[:, 0]
         if self.log_std is None:
             policy = torch.distributions.Categorical(logits=outputs[:, None])
         else:
             policy = torch.distributions.Normal(outputs, self.log_std.exp())
-        ratio, advantages = (
-            (policy.log_prob(batch["actions"]).sum(1) - batch["log_probs"]).exp(),
-            batch["advantages"],
-        )
+        ratio = (policy.log_prob(batch["actions"]).sum(1) - batch["log_probs"]).exp()
+        advantages = batch["advantages"]
         if ppo.normalise_advantages:
             advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
         held = torch.where(advantages > 0, ratio.clamp(max=1 + clip), ratio.clamp(min=1 - clip))
@@ -170,10 +164,8 @@ def test_an_epoch_holds_each_transition_once_in_even_minibatches(size):
 
 def test_the_entropy_bonus_has_a_gradient_that_raises_entropy():
     ppo = dataclasses.replace(EVERYTHING, value_coef=0)
-    learner, batch = (
-        learner_for("Pendulum-v1", ppo),
-        random_batch("Pendulum-v1") | {"advantages": torch.zeros(ROWS)},
-    )
+    learner = learner_for("Pendulum-v1", ppo)
+    batch = random_batch("Pendulum-v1") | {"advantages": torch.zeros(ROWS)}
 
     def loss(parameters):
         return ppo.loss(learner.flat(parameters, batch["inputs"], batch["actions"]), batch, torch.tensor(0.2))

@@ -20,10 +20,8 @@ def segment(envs, offset=0):
 
 @given(st.permutations(range(6)), st.permutations(range(3)))
 def test_a_round_is_what_its_roster_names_however_it_was_split_and_whoever_came_first(envs, order):
-    staging, roster = (
-        Staging(),
-        list(enumerate(sorted(envs[start:stop]) for start, stop in ((0, 1), (1, 4), (4, 6)))),
-    )
+    staging = Staging()
+    roster = list(enumerate(sorted(envs[start:stop]) for start, stop in ((0, 1), (1, 4), (4, 6))))
     staging.cancel([7])
     for ticket in order:
         staging.add(ticket, [segment(roster[ticket][1])])
