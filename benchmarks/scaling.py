@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -19,12 +20,17 @@ MARK = 0.9
 
 @contextlib.contextmanager
 def steady(flags):
-    """A run that has got past its start."""
+    """A run whose actors have all joined, and got their lanes."""
+
+    def is_steady():
+        return sum(line["live_actors"] >= actors for line in job.lines()) > 2
+
+    actors = int(re.search(r"--actors (\d+)", flags)[1])
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copy(Path(__file__).with_name("sleepers.py"), scratch)
         job = Job(Path(scratch), f"{flags} --steps 1e8 --device cpu")
         try:
-            if not job.until(lambda: len(job.lines()) >= 2):
+            if not job.until(is_steady, pause=0.5):
                 sys.exit(job.log())
             yield job
         finally:

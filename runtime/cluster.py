@@ -1,7 +1,6 @@
 """Start a private Ray cluster, or join the user's."""
 
 import contextlib
-import functools
 import logging
 import os
 import re
@@ -16,6 +15,17 @@ from unittest import mock
 import psutil
 
 from callboard.core.errors import InputError
+
+# The raylet would wait for two agents, which serve the dashboard and runtime environments. It insists on
+# their processes, so each is one that waits for the end of its input, which comes with the raylet's.
+NO_AGENTS = [
+    "--dashboard_agent_command=sh -c 'exec cat'",
+    "--runtime_env_agent_command=sh -c 'exec cat'",
+    "--dashboard_agent_listen_port=-1",
+    "--runtime_env_agent_port=-1",
+    "--metrics_agent_port=-1",
+    "--metrics_export_port=-1",
+]
 
 
 def connected() -> bool:
@@ -41,10 +51,7 @@ def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda:
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
         mock.patch("ray._private.node.Node.start_monitor"),
-        # A signal to our process group would take the cluster away before the run could end in order.
-        mock.patch(
-            "ray._private.services.ConsolePopen", functools.partial(subprocess.Popen, process_group=0)
-        ),
+        mock.patch("ray._private.services.ConsolePopen", _start_process),
         tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder,  # Short, for its socket paths.
         _session(
             meanwhile,
@@ -52,11 +59,18 @@ def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda:
             num_cpus=cpus,
             num_gpus=gpus,
             include_dashboard=False,
+            _system_config={"enable_metrics_collection": False},
             _temp_dir=folder,
             _memory=psutil.virtual_memory().total,  # Ray would hold back a third for its objects.
         ),
     ):
         yield
+
+
+def _start_process(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """A signal to our process group would take the cluster away before the run could end in order."""
+    is_raylet = any(word.startswith("--dashboard_agent_command=") for word in command)
+    return subprocess.Popen(command + NO_AGENTS * is_raylet, process_group=0, **options)
 
 
 @contextlib.contextmanager
@@ -106,7 +120,7 @@ def _session(meanwhile: Callable[[], object], **options: Any) -> Iterator[None]:
 
 
 def _shut_down() -> None:
-    """Disconnect. Of a cluster that we started, also end the workers and agents, which would linger."""
+    """Disconnect. Of a cluster that we started, also end the workers, which would linger."""
     import ray
 
     node: Any = ray._private.worker._global_node

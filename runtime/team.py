@@ -66,6 +66,8 @@ class Team:
         saved = checkpoint.state["team"] if checkpoint else {}
         round, steps, updates, progress = saved.get("standing", (0, 0, 0, 0))
         self._seat()
+        self.host.await_seats(self.services)  # Once they have begun to start, this would wait for that too.
+        self.is_seated = True
         self.pacing = (Free if self.task.max_lag else Lockstep)(self.task, len(self.shards), round)
         self.states: dict[int, LaneState] = saved.get("lanes", {})
         bare = dataclasses.replace(self.task, encoder=None, initial=None)  # Either would load torch.
@@ -74,8 +76,6 @@ class Team:
         learning = self.learner.call(
             "start", self.shards, self.plan.algorithm, self.task, device, round, saved.get("learner")
         )
-        self.host.await_seats(self.services)
-        self.is_seated = True
         seated()
         self.crew = Crew(self.stage, self.shards, self.pacing, round, self.states)
         results(self.shards, starting)
