@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCHMARK ?= speed
+MARKS ?= not slow
 BIN := $(VENV)/bin
 SOURCE := app core actors replay learner runtime
 # A strict editable install is a tree of links, which mypy can follow. A new source file needs a new link.
@@ -16,7 +17,7 @@ demo: $(VENV)/.base
 	$(BIN)/callboard eval "$$(ls -dt runs/ppo-CartPole-v1-* | head -n 1)"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(MARKS)'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

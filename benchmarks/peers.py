@@ -123,7 +123,7 @@ def rllib(work, clock, runners, is_asynchronous=False):
         trained = result.get("learners", {}).get("default_policy", {})
         return trained.get("num_module_steps_trained_lifetime", 0) / work.epochs
 
-    with embedded(runners + 1):  # A default start of Ray would contact cloud metadata addresses.
+    with embedded(runners + 1, agents=True):  # A default start of Ray would contact cloud metadata addresses.
         algorithm = config.build_algo()
         while not ((done := steps(algorithm.train())) and clock.tick(done)):
             pass

@@ -1,6 +1,7 @@
 """Start a private Ray cluster, or join the user's."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -35,11 +36,14 @@ def connected() -> bool:
 
 
 @contextlib.contextmanager
-def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+def embedded(
+    cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda: None, *, agents: bool = False
+) -> Iterator[None]:
     """A cluster on loopback alone, which asks nothing of any other host. `meanwhile` runs while it starts.
 
     Ray's dashboard process asks the cloud metadata addresses where it is, even when it is switched off, and
     no public option keeps it from starting. `mock.patch` fails loudly if these private names ever vanish.
+    `agents` are for Ray's libraries, which need runtime environments.
     """
 
     environment = {
@@ -51,7 +55,7 @@ def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda:
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
         mock.patch("ray._private.node.Node.start_monitor"),
-        mock.patch("ray._private.services.ConsolePopen", _start_process),
+        mock.patch("ray._private.services.ConsolePopen", functools.partial(_start_process, agents)),
         tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder,  # Short, for its socket paths.
         _session(
             meanwhile,
@@ -67,10 +71,10 @@ def embedded(cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda:
         yield
 
 
-def _start_process(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+def _start_process(agents: bool, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
     """A signal to our process group would take the cluster away before the run could end in order."""
     is_raylet = any(word.startswith("--dashboard_agent_command=") for word in command)
-    return subprocess.Popen(command + NO_AGENTS * is_raylet, process_group=0, **options)
+    return subprocess.Popen(command + NO_AGENTS * (is_raylet and not agents), process_group=0, **options)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ with names.needing("sweep", "A sweep"):
 
 TENTHS, FIRST_CUT, SURVIVORS = 10, 2, 2  # After 2, 4 and 8 tenths of its length, one trial in two goes on.
 LOOK_SECONDS = 1.0
-QUIET = ("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "TUNE_DISABLE_STRICT_METRIC_CHECKING")
+QUIET = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1", "RAY_AIR_NEW_OUTPUT": "0"}
 CHILD = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer)()"
 
 
@@ -123,7 +123,7 @@ def run(
     with (
         _shared_out(where, device) as (needs, most),
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch.dict(os.environ, dict.fromkeys(QUIET, "1")),
+        mock.patch.dict(os.environ, QUIET),
         _terminable(),
     ):
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
@@ -151,7 +151,7 @@ def _shared_out(where: Cluster, device: str) -> Iterator[tuple[Any, int]]:
     if not where.address:
         gpus = int(LocalHost().nodes()[0]["GPU"]) * (device != "cpu")
         most = min(max(machine.cpus() // cpus, 1), gpus or sys.maxsize)
-        with cluster.embedded(most, gpus):
+        with cluster.embedded(most, gpus, agents=True):
             yield {"CPU": 1, "GPU": min(gpus, 1)}, most
         return
     with cluster.joined(where.address):

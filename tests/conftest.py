@@ -10,6 +10,9 @@ import callboard
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+# The code between the compiled kernels is built in half the time, and kept apart from that of real runs.
+os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / "build/cache")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(
         None,

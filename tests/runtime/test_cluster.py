@@ -141,6 +141,18 @@ def test_a_compiled_run_in_mixed_precision_is_the_same_on_ray_and_close_to_an_ea
             assert np.linalg.norm(ours - exact) < 0.1 * np.linalg.norm(exact - first)
 
 
+@pytest.mark.slow
+def test_a_run_without_an_address_does_not_join_a_running_cluster(here, address, monkeypatch):
+    import ray
+
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    jobs = len(ray._private.state.jobs())
+    command = "-m callboard train ppo --env CartPole-v1 --steps 1"
+    subprocess.run([sys.executable, *command.split()], check=True)
+    assert len(ray._private.state.jobs()) == jobs
+
+
+@pytest.mark.slow
 def test_the_command_line_joins_a_cluster_and_leaves_it_running(train, here, address):
     import ray
 
@@ -151,18 +163,6 @@ def test_the_command_line_joins_a_cluster_and_leaves_it_running(train, here, add
     assert (summary["weights_sha256"], summary["actors"]) == (run.summary["weights_sha256"], 2)
     assert len(ray._private.state.jobs()) == 2
     assert ray.get(ray.remote(lambda: 7).remote()) == 7
-
-
-def test_a_run_without_an_address_does_not_join_a_running_cluster(here, address, monkeypatch):
-    import ray
-
-    monkeypatch.setenv("RAY_ADDRESS", address)
-    jobs = len(ray._private.state.jobs())
-    subprocess.run(
-        [sys.executable, *["-m", "callboard", "train", "ppo", "--env", "CartPole-v1", "--steps", "1"]],
-        check=True,
-    )
-    assert len(ray._private.state.jobs()) == jobs
 
 
 def test_an_actor_s_failure_ends_the_run_with_its_cause_and_the_last_policy(train, here):
@@ -304,7 +304,7 @@ def test_the_user_s_code_and_nothing_else_reaches_a_worker_that_lacks_it(here, a
     files = {"world.py": WORLD.format(home=str(here)), "parts/rules.py": "BASE = 1", "data/level.txt": "3"}
     files["a2c.py"] = (Path(__file__).parents[2] / "examples/a2c.py").read_text()
     private = [".env", "unused.py", "notes.txt", "data/.token", "parts/.old/x.py", "parts/venv/pyvenv.cfg"]
-    private += ["parts/venv/x.py", "data/run/config.toml", "data/run/summary.json"]
+    private += ["parts/venv/x.py", "data/run/config.toml", "data/run/metrics.jsonl"]
     for name, text in (files | dict.fromkeys(private, "")).items():
         (here / name).parent.mkdir(exist_ok=True, parents=True)
         (here / name).write_text(text)

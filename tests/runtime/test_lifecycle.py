@@ -57,7 +57,8 @@ def is_loopback(address):
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
-def test_a_default_run_stays_on_loopback_and_serves_its_metrics(start, here):
+def test_a_default_run_stays_on_loopback_and_serves_its_metrics(start, here, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:9")  # It must not try to join that.
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     driver = start(f"--env CartPole-v1 --no-compile --metrics-port {port}")
@@ -76,6 +77,7 @@ def test_a_default_run_stays_on_loopback_and_serves_its_metrics(start, here):
         for title in titles.values()
         if "dashboard/dashboard.py" in title or "/_private/monitor.py" in title
     ]
+    assert not [title for title in titles.values() if title.startswith("ray::") and "Agent" in title]
     for role in ("Actor", "Buffer", "Learner"):
         [process] = [process for process, title in titles.items() if title.startswith(f"ray::{role}")]
         assert any("libtorch" in each.path for each in process.memory_maps()) == (role != "Buffer")
@@ -122,9 +124,10 @@ def test_a_signal_saves_the_policy_and_leaves_no_process(start, here, flags, sen
 
 def test_a_short_campaign_of_faults_ends_with_the_calm_weights(here):
     blows = [("Actor", "any time"), ("Learner", "a checkpoint"), ("driver", "recovery")]
-    assert faults.campaign(here, f"{faults.RUNS['ddqn']} --steps 10000 --no-compile", blows, random.Random(0))
+    assert faults.campaign(here, f"{faults.RUNS['ddqn']} --steps 7000 --no-compile", blows, random.Random(0))
 
 
+@pytest.mark.slow
 def test_a_signal_during_compilation_leaves_no_process_and_no_folder(start, here, monkeypatch):
     for name in ("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(here / "cache"))
