@@ -41,7 +41,7 @@ class Toy:
         }
         state = Adam.start(self.generate.read()), Adam.start(self.judge.read())
         example = {name: leaf[0] for name, leaf in self.batches.items()}
-        task = SimpleNamespace(compile=compile, precision="float32", threads=None)
+        task = SimpleNamespace(compile=compile, precision="float32", threads=None, demonstrations=0)
         self.engine = Engine(self.step, state, example, ("rate",), task, planned_updates=0)
         assert self.engine.compilation.compiled == compile, self.engine.compilation
 
