@@ -1,11 +1,13 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 BENCHMARK ?= speed
 MARKS ?= not slow
 BIN := $(VENV)/bin
 SOURCE := app core actors replay learner runtime
 # A strict editable install is a tree of links, which mypy can follow. A new source file needs a new link.
-EDITABLE := --quiet --config-settings editable_mode=strict --editable
+EDITABLE := --config-settings-package callboard:editable_mode=strict --editable
+# In the environment that holds the target. Box2D is built from source, by the swig that is installed there.
+INSTALL = PATH="$(abspath $(@D))/bin:$$PATH" $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
 
 # The tests start many processes. What they import is compiled once, at its first use.
 unexport PYTHONDONTWRITEBYTECODE
@@ -31,18 +33,20 @@ docs: $(VENV)/.dev
 benchmark: $(VENV)-peers/.installed
 	$(VENV)-peers/bin/python benchmarks/$(BENCHMARK).py $(ARGUMENTS)
 
-$(BIN)/pip $(VENV)-peers/bin/pip:
-	$(PYTHON) -m venv $(@:/bin/pip=)
+%/bin/uv:
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet uv swig
 
-$(VENV)/.base: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt $(EDITABLE) .
+.PRECIOUS: %/bin/uv
+
+$(VENV)/.base: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/uv
+	$(INSTALL) --constraint constraints.txt --reinstall-package callboard $(EDITABLE) .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --no-compile $(EDITABLE) '.[all,dev]'
+$(VENV)/.dev: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/uv
+	$(INSTALL) --constraint constraints.txt --reinstall-package callboard $(EDITABLE) '.[all,dev]'
 	touch $@
 
-$(VENV)-peers/.installed: pyproject.toml benchmarks/requirements.txt $(SOURCE) | $(VENV)-peers/bin/pip
-	$(VENV)-peers/bin/pip install --quiet --requirement benchmarks/requirements.txt
-	$(VENV)-peers/bin/pip install $(EDITABLE) .
+$(VENV)-peers/.installed: pyproject.toml benchmarks/requirements.txt $(SOURCE) | $(VENV)-peers/bin/uv
+	$(INSTALL) --requirement benchmarks/requirements.txt --reinstall-package callboard $(EDITABLE) .
 	touch $@

@@ -46,7 +46,7 @@ def named(name: str, timeout: float, where: Callable[[], str]) -> Iterator[None]
     try:
         with _watched(timeout, where):
             yield
-    except (InputError, RunError):
+    except InputError, RunError:
         raise
     except Breach as error:
         raise RunError(f"{name} gave {error}, {where()}.") from None

@@ -74,6 +74,6 @@ def _gives_plain_data(env: Any) -> bool:
     """Many a `get_state` serves another purpose, and takes arguments or gives objects."""
     try:
         wire.unpack(wire.pack(env.get_state()))
-    except (TypeError, ValueError, NotImplementedError):
+    except TypeError, ValueError, NotImplementedError:
         return False
     return True

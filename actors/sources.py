@@ -92,7 +92,7 @@ def find(environment: Environment) -> Source:
     recipe: dict[str, Any] = {"env": name, "wrappers": [names.name_of(each) for each in environment.wrappers]}
     try:
         recipe["env_kwargs"] = json.dumps(kwargs)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         recipe["env_kwargs"] = UNSTORABLE
     if environment.frame_stack:
         recipe["frame_stack"] = environment.frame_stack
@@ -121,7 +121,7 @@ def wrapper_parts(text: str) -> tuple[str, list[Any], dict[str, Any]]:
         keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
         full_name = name if ":" in name else f"gymnasium.wrappers:{name}"
         return full_name.strip(), [ast.literal_eval(each) for each in call.args], keywords
-    except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):
+    except SyntaxError, ValueError, AttributeError, RecursionError, MemoryError:
         raise InputError(
             f"Write the wrapper {text!r} as module:Name(key=value), with plain values."
         ) from None
@@ -156,7 +156,7 @@ def _portable(spec: EnvSpec) -> EnvSpec:
 def _takes(factory: Callable[..., Env], keyword: str) -> bool:
     try:
         inspect.signature(factory).bind_partial(**{keyword: None})
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return True
 

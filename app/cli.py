@@ -6,13 +6,11 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from callboard import config
 from callboard.core.errors import InputError, RunError
 from callboard.flags import Parser
-
-T = TypeVar("T")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -210,7 +208,7 @@ COMMANDS = {
 }
 
 
-def _aside(job: Callable[..., T], /, *args: Any, **settings: Any) -> T:
+def _aside[T](job: Callable[..., T], /, *args: Any, **settings: Any) -> T:
     """What an environment prints is no result, and would spoil `--json`."""
     with contextlib.redirect_stdout(sys.stderr):
         return job(*args, **settings)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import filelock
 
@@ -26,7 +26,6 @@ from callboard.runtime.placement import Cluster, Placement
 from callboard.search import NOT_SHARED, Search, variants
 from callboard.watching import readable
 
-T = TypeVar("T")
 RECORD, LOCK, LOGS, REPORT = "sweep.json", ".sweep.lock", "logs", "report.html"
 
 
@@ -88,7 +87,7 @@ def sweep(algorithm: Any, env: Any = None, **settings: Any) -> Sweep:
         return _conclude(folder, list(trials), failed, len(set(search.seeds)))
 
 
-def _part(cls: type[T], settings: dict[str, Any]) -> T:
+def _part[T](cls: type[T], settings: dict[str, Any]) -> T:
     return cls(**{name: settings[name] for name in declared(cls) if name in settings})
 
 

@@ -2,13 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from callboard.core.settings import setting, settings
 from callboard.core.spaces import Array, Spaces
 from callboard.core.specs import Activation, PolicySpec
 
-S = TypeVar("S", range, list[Any])
 MAX_STEPS = 10**15  # Whole numbers pass through a float when they are parsed, and stay exact up to here.
 
 
@@ -108,6 +107,6 @@ class Task:
         return [list(some) for _, some in itertools.groupby(lanes, lambda lane: lane.start // self.tile)]
 
 
-def shares(items: S, count: int) -> list[S]:
+def shares[S: (range, list[Any])](items: S, count: int) -> list[S]:
     """`count` runs of neighbours, as even as they can be."""
     return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]

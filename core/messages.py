@@ -51,11 +51,11 @@ class Segment:
     valid: Array  # [T, N]
     final_observations: list[Array]  # [K, ...] for each leaf, in the order of `truncated.nonzero()`.
 
-    def of(self, envs: Container[int]) -> "Segment":
+    def of(self, envs: Container[int]) -> Segment:
         """The part that concerns `envs`, which may be empty."""
         return self.columns([column for column, env in enumerate(self.envs) if env in envs])
 
-    def columns(self, order: list[int]) -> "Segment":
+    def columns(self, order: list[int]) -> Segment:
         if order == list(range(len(self.envs))):
             return self
         finals = self.truncated.cumsum().reshape(self.truncated.shape) - 1

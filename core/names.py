@@ -34,7 +34,7 @@ def resolve(name: Any) -> Any:
         module = pkgutil.resolve_name(name.partition(":")[0] + ":")
         try:
             return pkgutil.resolve_name(name)
-        except (AttributeError, ValueError):
+        except AttributeError, ValueError:
             raise InputError(f"The module {module.__name__} has no {name.partition(':')[2]!r}.") from None
 
 
@@ -77,7 +77,7 @@ def blamed(name: str) -> Iterator[None]:
     """Whatever the user's code raises while it is imported or built is bad input."""
     try:
         yield
-    except (InputError, RunError):
+    except InputError, RunError:
         raise
     except Exception as error:
         if extra := next((each for each in EXTRAS if f"gymnasium[{each}]" in str(error)), None):

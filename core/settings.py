@@ -6,17 +6,14 @@ import functools
 import math
 import numbers
 import os
-import types
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from typing import Any, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
 from callboard.core.errors import InputError
 
-T = TypeVar("T")
 
-
-def setting(
+def setting[T](
     default: T, help: str, *, min: float = -math.inf, above: float = -math.inf, max: float = math.inf
 ) -> T:
     """A field with its help text and range. `min` and `max` are allowed values, and `above` is not."""
@@ -25,7 +22,7 @@ def setting(
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-def settings(cls: type[T]) -> type[T]:
+def settings[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that converts and checks its values, and remembers which were given."""
     cls = dataclasses.dataclass(frozen=True, kw_only=True)(cls)
     fields, plain_init = declared(cls), cls.__init__
@@ -46,7 +43,7 @@ def declared(cls: Any) -> dict[str, dataclasses.Field[Any]]:
     hints = get_type_hints(cls)
     for field in dataclasses.fields(cls):
         hint = hints[field.name]
-        field.type = get_args(hint)[0] if get_origin(hint) in (types.UnionType, Union) else hint
+        field.type = get_args(hint)[0] if get_origin(hint) is Union else hint
     return {field.name: field for field in dataclasses.fields(cls)}
 
 
@@ -105,7 +102,7 @@ def _number(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
     try:
         value = Fraction(value) if isinstance(value, str) and "/" in value else value
         number = float(value) if isinstance(value, str | numbers.Real) else math.nan
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         number = math.nan
     if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
         wanted = "a whole number" if kind is int else "a finite number"

@@ -123,7 +123,7 @@ class Spaces:
 
     @classmethod
     def describe(
-        cls, observation: "gymnasium.Space[Any]", action: "gymnasium.Space[Any]", mask: MaskPlace = ""
+        cls, observation: gymnasium.Space[Any], action: gymnasium.Space[Any], mask: MaskPlace = ""
     ) -> Self:
         leaves = tuple(leaf for leaf in _leaves(observation, "observation") if leaf.size)
         actions = list(_leaves(action, "action"))
@@ -232,7 +232,7 @@ class ActionMap:
         return np.asarray((held - self.centre) / np.where(self.scale, self.scale, 1))
 
 
-def _leaves(space: "gymnasium.Space[Any]", role: str, path: Path = ()) -> Iterator[Leaf]:
+def _leaves(space: gymnasium.Space[Any], role: str, path: Path = ()) -> Iterator[Leaf]:
     from gymnasium import spaces
 
     def leaf(kind: Any, *bounds: Any) -> Leaf:

@@ -3,7 +3,7 @@
 A frame is a `uint8` array, because Ray shares those between processes and copies `bytes`.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from callboard.core.errors import RunError
 from callboard.core.spaces import Array
 
-T = TypeVar("T")
 Frame = Array
 _ARRAY, _SCALAR, _TUPLE, _BIG_INTEGER = "~array", "~scalar", "~tuple", "~integer"
 
@@ -20,7 +19,7 @@ def encode(message: Any) -> Frame:
     return pack(vars(message))
 
 
-def decode(frame: Frame, kind: type[T]) -> T:
+def decode[T](frame: Frame, kind: type[T]) -> T:
     """The message in `frame`. Its arrays are read-only, and do not keep the frame alive."""
     try:
         return kind(**unpack(frame))

@@ -1,9 +1,9 @@
 # docker build -f deploy/Dockerfile -t callboard:0.1.0 .
 # docker build -f deploy/Dockerfile -t callboard:0.1.0-cuda --build-arg TORCH=cuda .
-FROM python:3.11.13-slim-bookworm
+FROM python:3.14.8-slim-bookworm
 
-# g++ compiles the update, and KubeRay's probes call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
+# g++ compiles the update, swig builds Box2D, and KubeRay's probes call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ swig wget && rm -rf /var/lib/apt/lists/*
 
 # The default build of torch brings CUDA with it.
 ARG TORCH=cpu

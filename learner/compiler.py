@@ -26,7 +26,7 @@ Program = Callable[[list[Tensor]], list[Tensor]]  # It may end by writing over i
 
 OPTIONS: dict[str, Any] = {
     "cpp.min_chunk_size": 16_384,  # Of a loop, for each thread.
-    "cpp.vec_isa_ok": True,  # Or it would build a trial program for each instruction set, a third of its time.
+    "cpp.vec_isa_ok": True,  # Or it would first build a trial program for each instruction set.
     "compile_threads": 1,  # No pool of helper processes.
     "aot_inductor.precompile_headers": False,  # They cost more than one compilation gains.
     "pattern_matcher": False,  # Its fusions of oneDNN's product take constant weights alone.

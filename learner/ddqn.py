@@ -91,7 +91,7 @@ class DDQN:
             shards=self.shards,
         )
 
-    def learner(self, task: Task, device: str) -> "DDQNLearner":
+    def learner(self, task: Task, device: str) -> DDQNLearner:
         return DDQNLearner(self, task, torch.device(device))
 
 

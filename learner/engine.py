@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +17,10 @@ from callboard.core.networks import has_bfloat16
 from callboard.learner import compiler, cuda
 from callboard.learner.batches import Batch, tensors
 
-State = TypeVar("State")
 WORK_PER_THREAD, MOST_THREADS = 12_000_000, 8  # Work is rows times parameters.
 
 
-class Result(NamedTuple, Generic[State]):
+class Result[State](NamedTuple):
     state: State
     metrics: dict[str, Tensor]  # Scalars.
     outputs: Mapping[str, Tensor] = {}  # Something for each sample.
@@ -32,7 +31,7 @@ def _own_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class Engine(Generic[State]):
+class Engine[State]:
     """Owns the state, a tree of tensors, and applies `step(state, batch, scheduled) -> Result` to it.
 
     The step sees fixed shapes and never branches on a tensor's value. A stop, or a metric that is not

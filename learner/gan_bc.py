@@ -65,7 +65,7 @@ class GANBC:
     def buffer(self, task: Task) -> DemonstrationSpec:
         return DemonstrationSpec(self.updates, self.batch_size)
 
-    def learner(self, task: Task, device: str) -> "GANBCLearner":
+    def learner(self, task: Task, device: str) -> GANBCLearner:
         return GANBCLearner(self, task, torch.device(device))
 
 

@@ -1,12 +1,10 @@
 """The pieces that an algorithm's step is written with. Each is a pure function of flat parameter vectors."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-
-T = TypeVar("T")
 
 
 class Flat:
@@ -45,7 +43,7 @@ class Flat:
         }
 
 
-def gradient(loss: Callable[[Tensor], tuple[Tensor, T]], parameters: Tensor) -> tuple[Tensor, T]:
+def gradient[T](loss: Callable[[Tensor], tuple[Tensor, T]], parameters: Tensor) -> tuple[Tensor, T]:
     """The gradient of `loss(parameters)[0]`, and whatever `loss` returns beside it."""
     with torch.enable_grad():
         leaf = parameters.detach().requires_grad_()
@@ -91,7 +89,7 @@ class Adam(NamedTuple):
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         epsilon: float = 1e-8,
-    ) -> "Adam":
+    ) -> Adam:
         steps = self.steps + 1
         mean = betas[0] * self.mean + (1 - betas[0]) * gradients
         square = betas[1] * self.square + (1 - betas[1]) * gradients.square()

@@ -76,7 +76,7 @@ class PPO:
     def buffer(self, task: Task) -> RolloutSpec:
         return RolloutSpec(self.rollout_steps)
 
-    def learner(self, task: Task, device: str) -> "PPOLearner":
+    def learner(self, task: Task, device: str) -> PPOLearner:
         return PPOLearner(self, task, torch.device(device))
 
     def loss(

@@ -65,7 +65,7 @@ class REINFORCE:
     def buffer(self, task: Task) -> RolloutSpec:
         return RolloutSpec(self.max_episode_steps, whole_episodes=True)
 
-    def learner(self, task: Task, device: str) -> "REINFORCELearner":
+    def learner(self, task: Task, device: str) -> REINFORCELearner:
         return REINFORCELearner(self, task, torch.device(device))
 
     def loss(self, outputs: tuple[Tensor, ...], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:

@@ -71,7 +71,7 @@ def embedded(
         yield
 
 
-def _start_process(agents: bool, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+def _start_process(agents: bool, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
     """A signal to our process group would take the cluster away before the run could end in order."""
     is_raylet = any(word.startswith("--dashboard_agent_command=") for word in command)
     return subprocess.Popen(command + NO_AGENTS * (is_raylet and not agents), process_group=0, **options)

@@ -29,7 +29,7 @@ class Lane:
     envs: range
     round: int  # Of the next segment to ask for.
     state: LaneState | None  # After the newest segment that has arrived.
-    owner: "Member | None" = None
+    owner: Member | None = None
     is_hosted: bool = False  # Whether its owner has been told to build it.
     is_broken: bool = False
     away: int = 0  # Tickets that have not arrived.

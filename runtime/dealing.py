@@ -1,14 +1,12 @@
 """Share the lanes out among the actors, evenly and with few moves."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
-L = TypeVar("L")
 SHORT_SECONDS = 2.0  # A replay that always counts as short.
 FIRST_SECONDS = 8.0  # One that is worth it, to get an actor its first lane.
 
 
-def deal(
+def deal[L](
     orphans: list[L], hands: list[list[L]], replay_seconds: Callable[[L], float], round_seconds: float
 ) -> Iterator[tuple[L, int]]:
     """Moves, each a lane and the index of the hand that it goes to. The orphans go in runs of neighbours.

@@ -35,7 +35,7 @@ class RayHost:
     """
 
     def __init__(
-        self, luggage: "Luggage", where: Cluster, warn: Callable[[str], None], cpus: int | None = None
+        self, luggage: Luggage, where: Cluster, warn: Callable[[str], None], cpus: int | None = None
     ) -> None:
         import ray
 

@@ -47,6 +47,6 @@ def finished(plan: Plan, folder: Path) -> tuple[Policy, dict[str, Any]] | None:
         summary = json.loads((folder / run_folder.SUMMARY).read_bytes())
         if summary["status"] == "finished" and summary[plan.task.unit] >= plan.task.steps:
             return policy_file.read(folder / run_folder.POLICY, plan.task.encoder), summary
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         pass  # The checkpoint gives both again.
     return None

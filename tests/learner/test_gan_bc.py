@@ -33,7 +33,12 @@ def mlp(inputs, outputs):
 
 
 @pytest.mark.parametrize(
-    ("compile", "device"), [(False, "cpu"), pytest.param(True, "cpu", marks=pytest.mark.slow), pytest.param(True, "cuda", marks=pytest.mark.gpu)]
+    ("compile", "device"),
+    [
+        (False, "cpu"),
+        pytest.param(True, "cpu", marks=pytest.mark.slow),
+        pytest.param(True, "cuda", marks=pytest.mark.gpu),
+    ],
 )
 @cuda.repeatable("float32")  # As in a run. TF32 products would move the weights by 0.004.
 def test_whole_updates_agree_with_plain_torch_in_twelve_dimensions(compile, device):
