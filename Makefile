@@ -30,14 +30,19 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/python docs/generate.py
 
-benchmark: $(VENV)-peers/.installed
-	$(VENV)-peers/bin/python benchmarks/$(BENCHMARK).py $(ARGUMENTS)
+benchmark: $(VENV)-peers/.installed $(VENV)-older/.installed
+	OLDER_PYTHON=$(abspath $(VENV))-older/bin/python $(VENV)-peers/bin/python benchmarks/$(BENCHMARK).py $(ARGUMENTS)
 
 %/bin/uv:
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet uv swig
 
 .PRECIOUS: %/bin/uv
+
+$(VENV)-older/.installed: PYTHON = python3.11
+$(VENV)-older/.installed: benchmarks/requirements-older.txt | $(VENV)-older/bin/uv
+	$(INSTALL) --requirement $<
+	touch $@
 
 $(VENV)/.base: pyproject.toml constraints.txt $(SOURCE) | $(BIN)/uv
 	$(INSTALL) --constraint constraints.txt --reinstall-package callboard $(EDITABLE) .

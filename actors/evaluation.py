@@ -81,7 +81,13 @@ class Player:
         outcomes = []
         for tile in self._tiles(lanes):
             ended = {each.env: each for _, some in tile.play(network, self.plan.max_steps) for each in some}
-            so_far = map(Episode, tile.envs, tile.episodes.returns.tolist(), tile.episodes.lengths.tolist(), strict=True)
+            so_far = map(
+                Episode,
+                tile.envs,
+                tile.episodes.returns.tolist(),
+                tile.episodes.lengths.tolist(),
+                strict=True,
+            )
             outcomes += [Outcome(*ended.get(each.env, each)[1:], each.env not in ended) for each in so_far]
         return outcomes
 

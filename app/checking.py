@@ -30,8 +30,8 @@ class Checkup:
     repeats: bool
     rebuilds: bool | None
     episodes_end: bool
-    steps_per_second: float | None  # Of one actor, with PPO's default network. None after a breach.
-    actors: int | None  # That keep PPO's learner busy, uncompiled on one core of this machine.
+    steps_per_second: float | None = None  # Of one actor, with PPO's default network, if it can train.
+    actors: int | None = None  # That keep PPO's learner busy, uncompiled on one core of this machine.
 
     @property
     def can_train(self) -> bool:
@@ -71,7 +71,7 @@ def check(env: Any, **settings: Any) -> Checkup:
     plan = planning.plan(PPO(rollout_steps=1), source, Experiment(compile=False))
     findings, spaces = checkup.examine(source), plan.task.spaces
     algorithms = [name for name in config.ALGORITHMS if _fits(name, plan)]
-    facts = (
+    found = Checkup(
         str(spaces),
         spaces.mask,
         algorithms,
@@ -80,10 +80,10 @@ def check(env: Any, **settings: Any) -> Checkup:
         findings.rebuilds,
         findings.episodes_end,
     )
-    if not Checkup(*facts, None, None).can_train:
-        return Checkup(*facts, None, None)
+    if not found.can_train:
+        return found
     acting, learning = _rates(source, plan.task, findings)
-    return Checkup(*facts, acting, math.ceil(learning / acting))
+    return dataclasses.replace(found, steps_per_second=acting, actors=math.ceil(learning / acting))
 
 
 def _fits(name: str, plan: planning.Plan) -> bool:

@@ -16,6 +16,7 @@ from callboard.watching import readable, status
 
 POINTS, MAX_RUNS = 300, 10_000
 INCIDENTAL = "seed", "compile", "threads", "info_keys", "step_timeout"  # They make no other configuration.
+FOLLOWERS = {"horizon": "steps", "tile": "envs"}  # Unless set, each is the other.
 Line = dict[str, float]
 
 
@@ -142,6 +143,9 @@ def grouped(runs: Iterable[History]) -> list[Group]:
         tables = [same[0].settings for same in configurations.values()]
         names = dict.fromkeys(name for table in tables for name in table if name not in INCIDENTAL)
         differing = [name for name in names if any(each.get(name) != tables[0].get(name) for each in tables)]
+        for name, source in FOLLOWERS.items():
+            if name in differing and all(each.get(name) == each.get(source) for each in tables):
+                differing.remove(name)
         for same, table in zip(configurations.values(), tables, strict=True):
             groups.append(Group(same, {name: table.get(name) for name in differing}))
     return sorted(groups, key=lambda group: (group.subject, -group.mean))

@@ -1,18 +1,14 @@
 """`callboard.sweep`: train many configurations and seeds, and rank them."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 import re
 import sys
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from callboard import config, histories, training
 from callboard.core import names
@@ -20,13 +16,13 @@ from callboard.core.errors import InputError, RunError
 from callboard.core.settings import declared, divide, given
 from callboard.histories import Group
 from callboard.reporting import report
-from callboard.runtime import run_folder, tuning
+from callboard.runtime import cluster, run_folder, tuning
 from callboard.runtime.display import Display
 from callboard.runtime.placement import Cluster, Placement
 from callboard.search import NOT_SHARED, Search, variants
 from callboard.watching import readable
 
-RECORD, LOCK, LOGS, REPORT = "sweep.json", ".sweep.lock", "logs", "report.html"
+LOGS, REPORT = "logs", "report.html"
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,8 @@ def sweep(algorithm: Any, env: Any = None, **settings: Any) -> Sweep:
         raise InputError(f"The trials of a sweep can't share {unshared[0]}. See `callboard sweep --help`.")
     search = Search(**{name: settings.pop(name) for name in declared(Search) if name in settings})
     cls = config.algorithm_class(algorithm, training.GROUPS)
+    if cluster.connected():
+        settings.setdefault("address", cluster.address())
     settings.setdefault("actors", int(bool(settings.get("address"))))
     settings |= {} if env is None else {"env": env}
     where, placement = _part(Cluster, settings), _part(Placement, settings)
@@ -60,9 +58,9 @@ def sweep(algorithm: Any, env: Any = None, **settings: Any) -> Sweep:
     if placement.out:
         first = first | {"out": Path(placement.out, name), "resume": True}
     training.prepare(algorithm, **first)
-    with _reserved(placement.out, f"sweep-{cls.name}") as (folder, stopped):
+    with run_folder.claimed(placement.out, f"sweep-{cls.name}", _refuse_used) as folder:
         trials = {name: own | {"out": folder / name, "resume": True} for name, own in trials.items()}
-        say, failed = Display(0, "", where.quiet).say, []
+        say, stopped, failed = Display(0, "", where.quiet).say, _stopped(folder), []
 
         def ended(name: str, code: int | None) -> None:
             if code:
@@ -71,7 +69,8 @@ def sweep(algorithm: Any, env: Any = None, **settings: Any) -> Sweep:
                 return
             say(f"The trial {name} {'has finished' if code == 0 else 'was stopped early'}.")
             if code is None:
-                _write(folder, [*_stopped(folder), name])
+                stopped.append(name)
+                _write(folder, stopped)
 
         def trial(name: str, own: dict[str, Any]) -> tuning.Trial:
             job = None if name in stopped else functools.partial(_train, algorithm, own)
@@ -84,7 +83,7 @@ def sweep(algorithm: Any, env: Any = None, **settings: Any) -> Sweep:
         tuning.run(
             [trial(*each) for each in trials.items()], where, placement.device, search.stop_early, ended
         )
-        return _conclude(folder, list(trials), failed, len(set(search.seeds)))
+        return _conclude(folder, list(trials), stopped, failed, len(set(search.seeds)))
 
 
 def _part[T](cls: type[T], settings: dict[str, Any]) -> T:
@@ -124,8 +123,7 @@ def _train(algorithm: Any, settings: dict[str, Any]) -> None:
         sys.exit(f"callboard: {error}")
 
 
-def _conclude(folder: Path, trials: list[str], failed: list[str], seeds: int) -> Sweep:
-    stopped = _stopped(folder)
+def _conclude(folder: Path, trials: list[str], stopped: list[str], failed: list[str], seeds: int) -> Sweep:
     runs = [histories.read(folder / name) for name in trials if run_folder.is_run(folder / name)]
     runs = [dataclasses.replace(r, state="stopped") if r.folder.name in stopped else r for r in runs]
     if not any(run.state == "finished" for run in runs):
@@ -144,29 +142,17 @@ def _conclude(folder: Path, trials: list[str], failed: list[str], seeds: int) ->
 def _stopped(folder: Path) -> list[str]:
     with readable(folder):
         return (
-            list(json.loads((folder / RECORD).read_bytes())["stopped"]) if (folder / RECORD).exists() else []
+            list(json.loads((folder / run_folder.SWEEP).read_bytes())["stopped"])
+            if (folder / run_folder.SWEEP).exists()
+            else []
         )
 
 
 def _write(folder: Path, stopped: list[str]) -> None:
-    with run_folder.replacing(folder / RECORD) as partial:
+    with run_folder.replacing(folder / run_folder.SWEEP) as partial:
         partial.write_text(json.dumps({"stopped": stopped}))
 
 
-@contextlib.contextmanager
-def _reserved(out: str | None, label: str) -> Iterator[tuple[Path, list[str]]]:
-    """The folder, and the trials that were stopped early in it before."""
-    try:
-        folder = run_folder.next_free(label) if out is None else Path(out).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / RECORD).exists() and any(each.name != LOCK for each in folder.iterdir()):
-            raise InputError(f"{folder} is not empty, and holds no sweep. Choose another --out.")
-        lock = filelock.UnixFileLock(folder / LOCK, timeout=0).acquire()
-    except filelock.Timeout:
-        raise InputError(
-            f"Another sweep is running in {out}. Wait for it, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise InputError(f"Can't make {error.filename}: {error.strerror}. Choose another --out.") from error
-    with lock:
-        yield folder, _stopped(folder)
+def _refuse_used(folder: Path) -> None:
+    if not (folder / run_folder.SWEEP).exists():
+        raise InputError(f"{folder} is not empty, and holds no sweep. Choose another --out.")

@@ -1,7 +1,7 @@
 """PPO's defaults beside Stable-Baselines3's, for the same steps, on environments that have no preset.
 
-The peer normalises observations and rewards where actions are continuous. Each final policy plays 20
-greedy episodes. It can be stopped, and the same command goes on.
+The peer normalises observations and rewards where actions are continuous. The final policies play
+greedily. It can be stopped, and the same command goes on.
 """
 
 import argparse
@@ -14,15 +14,14 @@ from pathlib import Path
 import gymnasium
 from scores import SEEDS, difference, remembered, run_folder, score
 
-ENVS = (
-    "FrozenLake-v1",
-    "Blackjack-v1",
-    "CartPole-v0",
-    "InvertedPendulum-v5",
-    "InvertedDoublePendulum-v5",
-    "Reacher-v5",
-    "Swimmer-v5",
-)
+ENVS = {  # With the episodes that score a policy.
+    "FrozenLake-v1": 500,
+    "Blackjack-v1": 2000,
+    "InvertedPendulum-v5": 10,
+    "InvertedDoublePendulum-v5": 20,
+    "Reacher-v5": 100,
+    "Swimmer-v5": 10,
+}
 
 
 def theirs(name, steps, seed):
@@ -38,13 +37,13 @@ def theirs(name, steps, seed):
         env = VecNormalize(env)
     model = PPO("MlpPolicy", env, seed=seed, device="cpu").learn(steps)
     env.training = False
-    return float(evaluate_policy(model, env, 20)[0])  # It reads the raw returns from the monitor.
+    return float(evaluate_policy(model, env, ENVS[name])[0])  # It reads the raw returns from the monitor.
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("envs", nargs="*", default=ENVS)
-    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("envs", nargs="*", default=list(ENVS), help=", ".join(ENVS))
+    parser.add_argument("--steps", type=int, default=60_000)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--folder", type=Path, default="build/defaults", help="keeps runs and results")
     options = parser.parse_args()
@@ -54,7 +53,7 @@ def main():
     def both(env, seed):
         file = Path(f"{run_folder(folder, f'peer {env} {steps}', seed)}.json")
         return (
-            pool.submit(score, folder, f"ppo:{env}", seed, f"--steps {steps} --compile"),
+            pool.submit(score, folder, f"ppo:{env}", seed, f"--steps {steps} --compile", ENVS[env]),
             pool.submit(remembered, file, functools.partial(theirs, env, steps, seed)),
         )
 

@@ -1,7 +1,7 @@
 """The steps a second of a workload, if all cores did nothing but step environments and multiply matrices.
 
-The products and convolutions are those of two real rounds. Each is timed alone, on one thread, with warm
-caches, by the fastest of torch's kernels for it.
+The products and convolutions are those of a real round. Each is timed with warm caches, by the fastest of
+torch's kernels for it. All cores do that at once, since they may share their hardware.
 """
 
 import collections
@@ -9,7 +9,9 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -48,8 +50,8 @@ class Products(TorchDispatchMode):
         self.examples[key] = args
 
     @torch.no_grad()
-    def seconds(self, is_mixed):
-        total = 0
+    def fastest(self, is_mixed):
+        """For each product, its count and its fastest kernel."""
         for key, args in self.examples.items():
             kernels = [functools.partial(key[0], *args)]
             for dtype in [torch.float32, *[torch.bfloat16] * is_mixed] * (key[0] is aten.mm.default):
@@ -58,8 +60,10 @@ class Products(TorchDispatchMode):
                     functools.partial(torch.mm, left, right.t()),
                     functools.partial(torch.ops.mkldnn._linear_pointwise, left, right, None, "none", [], ""),
                 ]
-            total += self.counts[key] * min(min(timeit.repeat(each, number=1, repeat=10)) for each in kernels)
-        return total
+            yield (
+                self.counts[key],
+                min(kernels, key=lambda each: min(timeit.repeat(each, number=1, repeat=3))),
+            )
 
 
 def step_seconds(work):
@@ -78,15 +82,25 @@ def step_seconds(work):
     return (time.process_time() - start) / steps / max(width, 1)
 
 
-def floor(work):
+def one_core(work, together, rates):
     torch.set_num_threads(1)
     settings = dataclasses.asdict(work) | ({"warmup": 0} if work.algorithm == "ddqn" else {})
-    settings |= {"steps": 2 * work.envs * getattr(work, "rollout_steps", 100), "compile": False}
+    settings |= {"steps": work.envs * getattr(work, "rollout_steps", 100), "compile": False, "threads": 1}
     with Products() as products, tempfile.TemporaryDirectory() as out:
         run = callboard.train(work.algorithm, **settings, actors=0, device="cpu", out=out, quiet=True)
-    multiplying = products.seconds(run.summary["precision"] == "mixed") / run.summary["steps"]
-    return len(os.sched_getaffinity(0)) / (step_seconds(work) + multiplying)
+    kernels = list(products.fastest(run.summary["precision"] == "mixed"))
+    together.wait()
+    start, seconds = time.monotonic(), []
+    with torch.no_grad():
+        while time.monotonic() - start < 2:
+            seconds.append(sum(n * min(timeit.repeat(each, number=1, repeat=2)) for n, each in kernels))
+    together.wait()
+    rates.put(1 / (step_seconds(work) + statistics.median(seconds) / run.summary["steps"]))
 
 
 if __name__ == "__main__":
-    print(floor(WORKLOADS[sys.argv[1]].work))
+    cores = len(os.sched_getaffinity(0))
+    shared = WORKLOADS[sys.argv[1]].work, multiprocessing.Barrier(cores), multiprocessing.Queue()
+    for _ in range(cores):
+        multiprocessing.Process(target=one_core, args=shared).start()
+    print(sum(shared[-1].get(timeout=300) for _ in range(cores)))

@@ -8,6 +8,7 @@ import sys
 import time
 
 import gymnasium
+import psutil
 import workloads
 from workloads import WORKLOADS, PPOWork
 
@@ -136,7 +137,8 @@ def torch_rl(work, clock, compiled=False):
     from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
     from torchrl import collectors, envs, modules, objectives
 
-    env = envs.GymEnv(work.env, num_envs=work.envs, categorical_action_encoding=True, from_pixels=False)
+    vector = gymnasium.make_vec(work.env, work.envs, "sync", {"autoreset_mode": "SameStep"})
+    env = envs.GymWrapper(vector, categorical_action_encoding=True)
     env = envs.TransformedEnv(env, envs.DoubleToFloat())
     widths, space = [env.observation_spec["observation"].shape[-1], *work.hidden], make(work.env).action_space
     if isinstance(space, gymnasium.spaces.Discrete):
@@ -170,9 +172,23 @@ def torch_rl(work, clock, compiled=False):
             return
 
 
-def factory_env(name, *_, **__):
-    """Sample Factory needs a Gymnasium from before MuJoCo's v5."""
-    return make(name.replace("-v5", "-v4"))
+class Agents(gymnasium.Env):
+    """Many environments as one with many agents, which is Sample Factory's fastest form."""
+
+    def __init__(self, count, name, *_, **__):
+        self.vector = gymnasium.vector.make(
+            name.replace("-v5", "-v4"), count, False
+        )  # Its Gymnasium has no v5.
+        self.observation_space = self.vector.single_observation_space
+        self.action_space = self.vector.single_action_space
+        self.num_agents, self.is_multiagent = count, True
+
+    def reset(self, **_):
+        return self.vector.reset()[0].astype("float32"), {}
+
+    def step(self, actions):
+        observations, *rest, _ = self.vector.step(actions)
+        return observations.astype("float32"), *rest, {}
 
 
 def sample_factory(work, clock, workers):
@@ -184,17 +200,21 @@ def sample_factory(work, clock, workers):
     class Watcher(AlgoObserver):
         def on_training_step(self, runner, _):
             if clock.tick(runner.env_steps[0]):
-                runner.cfg.train_for_env_steps = 0
+                print(json.dumps(clock.result()), flush=True)
+                for child in psutil.Process().children(recursive=True):  # Its orderly stop can hang.
+                    child.kill()
+                os._exit(0)
 
     batch = max(work.minibatch_size, work.rollout_steps)  # It takes none that is smaller than a rollout.
     words = f"""--env {work.env} --device cpu --use_rnn False --actor_critic_share_weights False
         --encoder_mlp_layers {" ".join(map(str, work.hidden))} --nonlinearity tanh
-        --serial_mode {not workers} --async_rl {bool(workers)} --num_workers 1 --worker_num_splits 1
-        --num_envs_per_worker {work.envs} --batched_sampling True --rollout {work.rollout_steps}
+        --serial_mode {not workers} --async_rl {bool(workers)} --num_workers 1
+        --worker_num_splits 1 --num_envs_per_worker 1 --batched_sampling True
+        --rollout {work.rollout_steps}
         --batch_size {batch} --num_epochs {work.epochs}
         --num_batches_per_epoch {work.envs * work.rollout_steps // batch}
         --decorrelate_envs_on_one_worker False --decorrelate_experience_max_seconds 0""".split()
-    register_env(work.env, factory_env)
+    register_env(work.env, functools.partial(Agents, work.envs))
     _, runner = make_runner(parse_full_cfg(parse_sf_args(words)[0], words))
     runner.register_observer(Watcher())
     runner.init()

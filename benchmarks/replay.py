@@ -3,11 +3,13 @@
 One pass adds 64 transitions, samples 512 by priority and sends 512 priorities back, on a full buffer.
 """
 
+import os
 import statistics
+import subprocess
 import sys
 import time
+from pathlib import Path
 
-import cpprb
 import numpy as np
 import psutil
 from gymnasium import spaces
@@ -44,27 +46,6 @@ class Ours:
         self.priorities = [Priorities(batch.ids, errors)]
 
 
-class Theirs:
-    def __init__(self, slots):
-        fields = {
-            "obs": {"shape": WIDTH},
-            "act": {"dtype": np.int64},
-            "rew": {},
-            "next_obs": {"shape": WIDTH},
-            "done": {},
-        }
-        self.buffer = cpprb.PrioritizedReplayBuffer(slots, fields, alpha=0.6)
-
-    def add(self, segment):
-        [seen] = segment.observations
-        columns = {"act": segment.actions, "rew": segment.rewards, "done": segment.terminated}
-        self.buffer.add(obs=seen[:-1], next_obs=seen[1:], **columns)
-
-    def one_pass(self, segment, errors):
-        self.add(segment)
-        self.buffer.update_priorities(self.buffer.sample(BATCH, beta=0.4)["indexes"], errors)
-
-
 def segment_of(observations, ends=False):
     shape = len(observations) - 1, ENVS
     zeros, terminated = np.zeros(shape), np.zeros(shape, bool)
@@ -76,24 +57,24 @@ def segment_of(observations, ends=False):
 
 def rates(slots):
     """The median samples a second of Callboard and of cpprb, which take turns."""
-    buffers = Ours(slots, spaces.Box(-9, 9, (WIDTH,))), Theirs(slots)
-    filling, segment = (
-        segment_of(rng.random((steps + 1, ENVS, WIDTH), np.float32)) for steps in (1_000, STEPS)
-    )
+    ours = Ours(slots, spaces.Box(-9, 9, (WIDTH,)))
+    filling, segment = (segment_of(rng.random((n + 1, ENVS, WIDTH), np.float32)) for n in (1_000, STEPS))
     errors = rng.exponential(size=(PASSES, BATCH)).astype(np.float32) + 1e-3
+    for _ in range(slots // filling.valid.size):
+        ours.add(filling)
 
-    def rate(buffer):
-        start = time.perf_counter()
+    def turn(peer):
+        print(file=peer.stdin, flush=True)
+        theirs, start = float(peer.stdout.readline()), time.perf_counter()
         for each in errors:
-            buffer.one_pass(segment, each)
-        return PASSES * BATCH / (time.perf_counter() - start)
+            ours.one_pass(segment, each)
+        return time.perf_counter() - start, theirs
 
-    for buffer in buffers:
-        for _ in range(slots // filling.valid.size):
-            buffer.add(filling)
-    return map(
-        statistics.median, zip(*([rate(buffer) for buffer in buffers] for _ in range(TURNS)), strict=True)
-    )
+    sizes = map(str, (slots, WIDTH, ENVS * STEPS, BATCH, PASSES))
+    command = [os.environ["OLDER_PYTHON"], Path(__file__).with_name("replay_peer.py"), *sizes]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+        turns = [turn(peer) for _ in range(TURNS)]
+    return [PASSES * BATCH / statistics.median(side) for side in zip(*turns, strict=True)]
 
 
 def bytes_per_transition(slots=100_000, episode=200):

@@ -87,7 +87,7 @@ def demonstrations(folder, env):
     return dataset, remembered(folder / f"{env}.json", make)
 
 
-def score(folder, row, seed, flags=""):
+def score(folder, row, seed, flags="", episodes=20):
     algorithm, _, env = row.partition(":")
     run = run_folder(folder, row, seed, flags)
 
@@ -96,8 +96,8 @@ def score(folder, row, seed, flags=""):
         if algorithm == "gan-bc":
             dataset, shown = demonstrations(folder, env)
             words, unit = [*words, f"--dataset={dataset}", "--eval-every=0"], shown / 100
-        callboard("train", algorithm, *words, f"--out={run}", "--resume", "--actors=0")
-        return json.loads(callboard("eval", run, "--episodes=20", "--json"))["mean_return"] / unit
+        callboard("train", algorithm, *words, f"--out={run}", "--resume", "--actors=0", "--threads=1")
+        return json.loads(callboard("eval", run, f"--episodes={episodes}", "--json"))["mean_return"] / unit
 
     return remembered(Path(f"{run}.json"), job)
 

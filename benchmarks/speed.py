@@ -62,7 +62,7 @@ def run(script, *arguments, python=sys.executable):
 
 
 def time_peer(peer, name, setup, seconds=TIMED_SECONDS):
-    python = os.environ["SAMPLE_FACTORY_PYTHON"] if peer == "Sample Factory" else sys.executable
+    python = os.environ["OLDER_PYTHON"] if peer == "Sample Factory" else sys.executable
     launch, result = time.time(), run("peers.py", peer, name, json.dumps(setup), str(seconds), python=python)
     return Timing(result["rate"], result["first_update"] - launch)
 

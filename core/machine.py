@@ -1,4 +1,4 @@
-"""What a process's arithmetic depends on, beyond the run's settings."""
+"""What this machine has, and what a process's arithmetic depends on beyond the run's settings."""
 
 import importlib.metadata
 import os
@@ -6,9 +6,10 @@ import platform
 import zlib
 from pathlib import Path
 
+import psutil
 from numpy._core._multiarray_umath import __cpu_features__
 
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+CPU_QUOTA, MEMORY_LIMIT = Path("/sys/fs/cgroup/cpu.max"), Path("/sys/fs/cgroup/memory.max")
 
 
 def cpus() -> int:
@@ -16,6 +17,13 @@ def cpus() -> int:
     quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
     allowed = len(os.sched_getaffinity(0))
     return allowed if quota == "max" else max(min(allowed, int(quota) // int(period)), 1)
+
+
+def free_memory() -> int:
+    """psutil does not know of a container's limit."""
+    limit = MEMORY_LIMIT.read_text().strip() if MEMORY_LIMIT.exists() else "max"
+    available = psutil.virtual_memory().available
+    return available if limit == "max" else min(available, int(limit))
 
 
 def processor() -> str:

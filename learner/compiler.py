@@ -6,6 +6,7 @@ loads it from the cache without importing the compiler, which alone takes second
 
 import contextlib
 import hashlib
+import logging
 import os
 import tempfile
 import warnings
@@ -80,6 +81,7 @@ def for_cpu(function: Program, inputs: list[Tensor], precision: torch.dtype, thr
         transcript.note(function(inputs))
     library = _cache() / f"{transcript.digest.hexdigest()}.so"
     if not library.exists():
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It would miss a GPU.
         from torch._inductor import aot_compile
         from torch._inductor.cpp_builder import get_cpp_compiler
 

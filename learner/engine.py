@@ -113,9 +113,7 @@ class Engine[State]:
     def _compile(self, task: Task, planned_updates: int) -> Compilation:
         rows, parameters = len(self._example[0]), max(leaf.numel() for leaf in self._state)
         on_gpu, wanted = self._values.is_cuda, rows * parameters // WORK_PER_THREAD
-        # A thread that shares its core with an actor holds up the others, so the actors keep half.
-        spare = machine.cpus() if task.demonstrations else machine.cpus() // 2
-        threads = task.threads or (1 if on_gpu else max(min(wanted, spare, MOST_THREADS), 1))
+        threads = task.threads or (1 if on_gpu else max(min(wanted, machine.cpus(), MOST_THREADS), 1))
         is_mixed = task.precision == "mixed" and has_bfloat16(self._values.device)
         eager = Compilation(False, "mixed" if is_mixed else "float32", threads)
         if not (compiler.pays(planned_updates, rows, parameters) if task.compile is None else task.compile):

@@ -35,6 +35,13 @@ def connected() -> bool:
     return bool(ray.is_initialized())
 
 
+def address() -> str:
+    """Of the cluster that this process is connected to."""
+    import ray
+
+    return str(ray.get_runtime_context().gcs_address)
+
+
 @contextlib.contextmanager
 def embedded(
     cpus: int, gpus: int = 0, meanwhile: Callable[[], object] = lambda: None, *, agents: bool = False
@@ -63,7 +70,7 @@ def embedded(
             num_cpus=cpus,
             num_gpus=gpus,
             include_dashboard=False,
-            _system_config={"enable_metrics_collection": False},
+            _system_config={"enable_metrics_collection": False, "worker_niceness": 0},
             _temp_dir=folder,
             _memory=psutil.virtual_memory().total,  # Ray would hold back a third for its objects.
         ),

@@ -53,7 +53,7 @@ class Crew:
         self, stage: Stage, shards: list[Process], pacing: Pacing, round: int, states: dict[int, LaneState]
     ) -> None:
         self.stage, self.host, self.task, self.pacing = stage, stage.seats.host, stage.plan.task, pacing
-        self.seat = Seat("an actor", cpus=1, on=stage.where.actors_on, is_optional=True)
+        self.seat = Seat("an actor", cpus=1, on=stage.where.actors_on, gives_way=True, is_optional=True)
         self.briefing = [
             self.host.share(each) for each in (shards, stage.plan.algorithm, stage.plan.source, self.task)
         ]

@@ -3,16 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import psutil
-
 from callboard.actors.faults import Stall
+from callboard.core.machine import free_memory
 
 Pending = Any
 Reply = Callable[[], Any]  # Gives a call's result, or raises its error.
-CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,7 @@ class Seat:
     on: tuple[str, ...] = ()
     threads: int = 1
     runs_users_code: bool = True
+    gives_way: bool = False  # Whether it gets a core only when the learner and the buffers leave it free.
     is_optional: bool = False  # Whether it may wait for a node for ever.
 
     def __str__(self) -> str:
@@ -85,13 +83,6 @@ class Host(Protocol):
 
     def replies(self) -> Iterator[tuple[Any, Reply]]:
         """Expected calls that have ended, with their tags, and each process's in order. It waits briefly."""
-
-
-def free_memory() -> int:
-    """psutil does not know of a container's limit."""
-    limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else "max"
-    available = psutil.virtual_memory().available
-    return available if limit == "max" else min(available, int(limit))
 
 
 class LocalHost:

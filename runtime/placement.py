@@ -8,7 +8,7 @@ from callboard.core.settings import setting, settings
 @settings
 class Cluster:
     actors: int | None = setting(
-        None, "most actor processes; 0 runs without Ray (default: one for each spare CPU)", min=0, max=65_536
+        None, "most actor processes; 0 runs without Ray (default: one for each CPU)", min=0, max=65_536
     )
     address: str | None = setting(
         None, "a Ray cluster to join, as HOST:PORT or auto (default: a private one)"

@@ -17,6 +17,7 @@ from callboard.core import names
 from callboard.core.errors import InputError, RunError
 from callboard.core.experiment import Experiment, Task
 from callboard.core.interfaces import Algorithm
+from callboard.core.machine import free_memory
 from callboard.core.messages import Demonstrations
 from callboard.core.networks import PolicyNetwork
 from callboard.core.policy import Policy
@@ -24,7 +25,6 @@ from callboard.core.settings import given
 from callboard.core.specs import DemonstrationSpec
 from callboard.learner import initial
 from callboard.replay import datasets, loading, sizes
-from callboard.runtime.hosts import free_memory
 
 MAX_PARAMETERS = 250_000_000
 

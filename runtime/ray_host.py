@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import os
 import pkgutil
 import queue
 import re
@@ -24,7 +25,7 @@ from callboard.runtime.placement import Cluster
 if TYPE_CHECKING:
     from callboard.runtime.shipping import Luggage
 
-CLOSING_SECONDS, M_MXFAST, INLINE_BYTES = 4, 1, 90_000
+CLOSING_SECONDS, M_MXFAST, INLINE_BYTES, NICENESS = 4, 1, 90_000, 15
 SHARE = 0.001  # Of a resource that marks a node. A node that declares 1 has room for a thousand processes.
 
 
@@ -67,7 +68,8 @@ class RayHost:
         needs = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "memory": seat.memory, "resources": resources}
         options = _remote(cls.__name__).options(**needs, label_selector=labels, max_concurrency=seat.threads)
         luggage = [self._luggage] * seat.runs_users_code  # In a list, Ray leaves fetching it to the process.
-        handle = options.remote(key, self._where.silence_seconds, f"{cls.__module__}:{cls.__name__}", luggage)
+        name, niceness = f"{cls.__module__}:{cls.__name__}", NICENESS * seat.gives_way
+        handle = options.remote(key, self._where.silence_seconds, name, niceness, luggage)
         process = _RayProcess(handle, next(self._numbers), seat, self)
         self._processes[process.number] = process
         self._watchdog.watched[process.number] = watchdog.Watched(seat, key, lambda: ray.kill(handle))
@@ -144,10 +146,14 @@ def _refuse_missing_module(error: Exception) -> None:
 class _Shell:
     """What Ray hosts. It gives signs of life before anything slow is imported."""
 
-    def __init__(self, key: bytes, silence_seconds: float, name: str, luggage: list[Any]) -> None:
+    def __init__(
+        self, key: bytes, silence_seconds: float, name: str, niceness: int, luggage: list[Any]
+    ) -> None:
         import ray
 
         watchdog.beat(key, silence_seconds)
+        os.nice(niceness)  # For this thread alone, and those that it starts.
+        gc.disable()  # Until it has started. Each full collection would walk all of torch.
         self.name = name
         # Without glibc's fast bins, which it would sort anew for each large tensor, updates are faster.
         ctypes.CDLL(None).mallopt(M_MXFAST, 0)
@@ -167,7 +173,8 @@ class _Shell:
             return getattr(self.instance, method)(*args)
         finally:
             if method == "start":
-                gc.freeze()  # Each full collection would walk all of torch.
+                gc.freeze()
+                gc.enable()
 
 
 @functools.cache

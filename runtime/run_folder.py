@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ CONFIG, POLICY, BEST = "config.toml", "policy.safetensors", "best.safetensors"
 METRICS, SUMMARY, STATUS, LOCK = "metrics.jsonl", "summary.json", "status.json", ".lock"
 CHECKPOINTS, TENSORBOARD, PARTIAL = "checkpoints", "tensorboard", ".partial-"
 INITIAL = f"{CHECKPOINTS}/initial.safetensors"  # A copy of the policy of --init-from.
+SWEEP = "sweep.json"
 TAIL_BYTES = 2**20
 PathLike = str | os.PathLike[str]
 
@@ -101,13 +102,29 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reserve(out: str | None, label: str, resume: bool) -> Iterator[RunFolder]:
-    """The folder `out`, or else the next free `runs/LABEL-N`. It must be empty, or hold a run to `resume`."""
+    """The folder must be empty, or hold a run to `resume`."""
+
+    def refuse(path: Path) -> None:
+        if not (resume and is_run(path)):
+            remedy = "Choose another --out" + ", or add --resume" * is_run(path)
+            raise InputError(f"{path} is not empty, and a run never overwrites. {remedy}.")
+
+    with claimed(out, label, refuse) as path:
+        for pattern in (STATUS, f"{PARTIAL}*", f"{CHECKPOINTS}/{PARTIAL}*"):  # Of a driver that was killed.
+            for file in path.glob(pattern):
+                file.unlink()
+        yield RunFolder(path)
+
+
+@contextlib.contextmanager
+def claimed(out: str | None, label: str, refuse: Callable[[Path], None]) -> Iterator[Path]:
+    """The folder `out`, or else the next free `runs/LABEL-N`, locked. `refuse` sees one that has content."""
     try:
-        path = next_free(label) if out is None else Path(out).expanduser()
+        path = _next_free(label) if out is None else Path(out).expanduser()
         is_ours = out is None or not path.exists()
         path.mkdir(parents=True, exist_ok=True)
-        if not (path / LOCK).exists():  # A folder of the user's gets no lock file.
-            _refuse_used(path, resume)
+        if _content(path) and not (path / LOCK).exists():  # A folder of the user's gets no lock file.
+            refuse(path)
         lock = filelock.UnixFileLock(path / LOCK, timeout=0.5)  # `is_locked` holds it for a moment.
         lock.acquire()
     except filelock.Timeout:
@@ -119,11 +136,9 @@ def reserve(out: str | None, label: str, resume: bool) -> Iterator[RunFolder]:
             f"Can't make the run folder {error.filename}: {error.strerror}. Choose another --out."
         ) from error
     try:
-        _refuse_used(path, resume)
-        for pattern in (STATUS, f"{PARTIAL}*", f"{CHECKPOINTS}/{PARTIAL}*"):  # Of a driver that was killed.
-            for file in path.glob(pattern):
-                file.unlink()
-        yield RunFolder(path)
+        if _content(path):
+            refuse(path)
+        yield path
     finally:
         if path.is_dir() and not _content(path):
             (path / LOCK).unlink(missing_ok=True)
@@ -134,13 +149,6 @@ def reserve(out: str | None, label: str, resume: bool) -> Iterator[RunFolder]:
 
 def _content(path: Path) -> list[str]:
     return [each.name for each in path.iterdir() if each.name != LOCK and not each.name.startswith(PARTIAL)]
-
-
-def _refuse_used(path: Path, resume: bool) -> None:
-    content = _content(path)
-    if content and not (resume and is_run(path)):
-        remedy = "Choose another --out" + ", or add --resume" * is_run(path)
-        raise InputError(f"{path} is not empty, and a run never overwrites. {remedy}.")
 
 
 def last_line(file: Path) -> bytes:
@@ -163,11 +171,12 @@ def is_locked(path: Path) -> bool:
 
 
 def is_run(path: Path) -> bool:
-    """A `config.toml` alone may be the user's own."""
-    return (path / CONFIG).is_file() and any((path / name).exists() for name in (LOCK, METRICS, CHECKPOINTS))
+    """A `config.toml` alone may be the user's own, and a sweep has that of its best run."""
+    has_records = any((path / name).exists() for name in (LOCK, METRICS, CHECKPOINTS))
+    return has_records and (path / CONFIG).is_file() and not (path / SWEEP).exists()
 
 
-def next_free(label: str) -> Path:
+def _next_free(label: str) -> Path:
     stem = re.sub(r"[^\w.-]+", "-", label)[:100]
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):

@@ -72,7 +72,7 @@ def seats(
             accepted()
         else:
             has_gpu, cpus = _refuse_misfit(needs, LocalHost()), machine.cpus()
-            actors = most = min(where.actors or max(cpus - bool(needs.others), 1), needs.lanes)
+            actors = most = min(where.actors or cpus, needs.lanes)
             accepted()
             # Ray starts a worker for each CPU that it is told of, and that is how many the job needs.
             stack.enter_context(cluster.embedded(actors + needs.others, has_gpu, lambda: meanwhile(has_gpu)))

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 GRACE_SECONDS = 14  # After a signal, until a checkpoint that is not done is given up.
 
@@ -63,15 +63,21 @@ class Ending:
 def orderly_ending() -> Iterator[Ending]:
     """On the way out, Ctrl-C becomes KeyboardInterrupt, and SIGTERM becomes SystemExit(143)."""
     ending = Ending()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, ending.handle) for number in numbers}
     try:
-        yield ending
+        with handled(ending.handle, signal.SIGINT, signal.SIGTERM), contextlib.ExitStack() as stack:
+            stack.callback(ending.timer.cancel)
+            yield ending
     finally:
-        ending.timer.cancel()
-        for number, handler in before.items():
-            signal.signal(number, handler)
         if ending.signal == signal.SIGTERM:
             raise SystemExit(128 + signal.SIGTERM)
         if ending.signal:
             raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def handled(handler: Callable[[int, object], None], *numbers: int) -> Iterator[None]:
+    """Only the main thread can have handlers."""
+    with contextlib.ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield

@@ -21,7 +21,7 @@ from unittest import mock
 
 from callboard.core import machine, names
 from callboard.core.errors import InputError
-from callboard.runtime import cluster
+from callboard.runtime import cluster, signals
 from callboard.runtime.hosts import LocalHost
 from callboard.runtime.placement import Cluster
 from callboard.runtime.ray_host import SHARE
@@ -158,7 +158,7 @@ def _shared_out(where: Cluster, device: str) -> Iterator[tuple[Any, int]]:
         with cluster.embedded(most, gpus, agents=True):
             yield {"CPU": 1, "GPU": min(gpus, 1)}, most
         return
-    with cluster.joined(where.address):
+    with contextlib.nullcontext() if cluster.connected() else cluster.joined(where.address):
         free = ray.available_resources()
         gpus = int(free.get("GPU", 0)) * (device != "cpu")
         most = min(max(int(free.get("CPU", 0)) // cpus, 1), gpus or sys.maxsize)
@@ -171,16 +171,15 @@ def _shared_out(where: Cluster, device: str) -> Iterator[tuple[Any, int]]:
 @contextlib.contextmanager
 def _terminable() -> Iterator[None]:
     """SIGTERM ends the trials as Ctrl-C does."""
-    signals = []
+    received = []
 
     def handle(number: int, _: object) -> None:
-        signals.append(number)
+        received.append(number)
         signal.raise_signal(signal.SIGINT)
 
-    before = signal.signal(signal.SIGTERM, handle)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-        if signals:
-            raise SystemExit(128 + signal.SIGTERM)
+    with signals.handled(handle, signal.SIGTERM):
+        try:
+            yield
+        finally:
+            if received:
+                raise SystemExit(128 + signal.SIGTERM)

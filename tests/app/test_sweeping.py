@@ -10,6 +10,7 @@ import pytest
 import callboard
 from callboard import PPO, InputError
 from callboard.core.settings import declared
+from callboard.runtime import cluster
 from callboard.search import Search, variants
 
 PAYER = """
@@ -92,3 +93,17 @@ def test_a_private_sweep_goes_on_after_a_signal_and_a_failure_stops_the_poor_and
     again = callboard.train("ppo", config="all/config.toml", actors=0, device="cpu", quiet=True)
     assert again.policy.sha256 == callboard.load("all/env_kwargs=pay=3,seed=7").sha256
     assert "12.0" in (here / "all/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_trials_with_actors_take_turns_on_a_cluster_that_has_room_for_one(train):
+    small = {"steps": 256, "envs": 4, "rollout_steps": 16, "epochs": 2, "device": "cpu", "wait_seconds": 60}
+    with cluster.embedded(cpus=3, agents=True):
+        [group] = callboard.sweep("ppo", "CartPole-v1", seeds=[1, 2], **small).ranking
+    for run in group.runs:
+        summary = json.loads((run.folder / "summary.json").read_text())
+        assert (summary["actors"], summary["weights_sha256"]) == (
+            1,
+            train(seed=run.settings["seed"]).policy.sha256,
+        )
+    assert len(group.runs) == 2
