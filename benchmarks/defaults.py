@@ -21,6 +21,7 @@ ENVS = {  # With the episodes that score a policy.
     "InvertedDoublePendulum-v5": 20,
     "Reacher-v5": 100,
     "Swimmer-v5": 10,
+    "Ant-v5": 10,
 }
 
 

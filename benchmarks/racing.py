@@ -36,8 +36,8 @@ def ours(algorithm, seed):
     return seconds if is_there else float("inf")
 
 
-def theirs(algorithm, seed):
-    """If the Zoo's steps run out first, their time stands, which flatters the peer."""
+def theirs(algorithm, seed, limit):
+    """If the Zoo's steps or the `limit` run out first, that time stands, which flatters the peer."""
     start, (envs, steps, settings) = time.time(), ZOO[algorithm]
     import torch
     from stable_baselines3 import DQN, PPO
@@ -45,13 +45,16 @@ def theirs(algorithm, seed):
 
     def goes_on(*_):
         recent = [episode["r"] for episode in model.ep_info_buffer] if model.num_timesteps % 256 == 0 else []
-        return not recent or statistics.fmean(recent) < GOAL
+        return not recent or (statistics.fmean(recent) < GOAL and time.time() - start < limit)
 
     torch.set_num_threads(1)
     cls = PPO if algorithm == "ppo" else DQN
     model = cls("MlpPolicy", make_vec_env(ENV, envs), **settings, seed=seed, device="cpu")
     model.learn(int(steps), goes_on)
-    print(f"Stable-Baselines3's {cls.__name__} took {model.num_timesteps:,} of its {steps:,.0f} steps.")
+    reached = statistics.fmean(episode["r"] for episode in model.ep_info_buffer)
+    print(
+        f"Stable-Baselines3's {cls.__name__} has a return of {reached:.0f} after {model.num_timesteps:,} steps."
+    )
     return time.time() - start
 
 
@@ -60,11 +63,14 @@ def main():
     parser.add_argument("algorithms", nargs="*", default=list(ZOO))
     parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
     parser.add_argument("--peer-seeds", nargs="*", type=int, default=[101])
+    parser.add_argument("--patience", type=float, default=10, help="with the peer, in times our own time")
     options, missed = parser.parse_args(), False
     for algorithm in options.algorithms:
         own = [ours(algorithm, seed) for seed in options.seeds]
         print(f"{algorithm}: Callboard {[round(each, 1) for each in own]} s", flush=True)
-        if peer := [theirs(algorithm, seed) for seed in options.peer_seeds]:
+        if peer := [
+            theirs(algorithm, seed, options.patience * statistics.median(own)) for seed in options.peer_seeds
+        ]:
             ratio = statistics.median(peer) / statistics.median(own)
             print(f"{algorithm}: the peer {[round(each) for each in peer]} s, {ratio:.1f}x", flush=True)
             missed |= ratio < MARK

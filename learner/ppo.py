@@ -28,7 +28,7 @@ class PPO:
     """Proximal policy optimisation, for discrete and continuous actions."""
 
     rollout_steps: int = setting(64, "steps of each environment in a round", min=1, max=1_000_000)
-    minibatch_size: int = setting(128, "most transitions in an update", min=1, max=100_000_000)
+    minibatch_size: int = setting(64, "most transitions in an update", min=1, max=100_000_000)
     epochs: int = setting(10, "passes over each round's transitions", min=1, max=1_000)
     gamma: float = setting(0.99, "discount", min=0, max=1)
     gae_lambda: float = setting(0.95, "decay of the advantage trace", min=0, max=1)
@@ -51,7 +51,7 @@ class PPO:
     hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", min=1, max=16_384)
     activation: Activation = setting("tanh", "activation of the hidden layers")
     shared: bool = setting(False, "let policy and value share all layers but their last")
-    initial_std: float = setting(1.0, "first deviation of continuous actions, in half-ranges", above=0)
+    initial_std: float = setting(0.5, "first deviation of continuous actions, in half-ranges", above=0)
     critic_warmup: int = setting(0, "first steps, in which the values learn and the policy stays", min=0)
 
     name: ClassVar[str] = "ppo"
