@@ -1,7 +1,6 @@
 """The `callboard` command. Results go to standard output, and progress to standard error."""
 
 import argparse
-import atexit
 import contextlib
 import dataclasses
 import gc
@@ -16,9 +15,8 @@ from callboard.flags import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # Collections that walk torch's objects would add a second to its import and the exit.
+    if argv is None:  # Collections that walk torch's objects would make its import a fifth slower.
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
     parser = Parser("callboard", "Fast, repeatable reinforcement learning on Ray.")
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "\n".join(

@@ -52,9 +52,7 @@ def theirs(algorithm, seed, limit):
     model = cls("MlpPolicy", make_vec_env(ENV, envs), **settings, seed=seed, device="cpu")
     model.learn(int(steps), goes_on)
     reached = statistics.fmean(episode["r"] for episode in model.ep_info_buffer)
-    print(
-        f"Stable-Baselines3's {cls.__name__} has a return of {reached:.0f} after {model.num_timesteps:,} steps."
-    )
+    print(f"The peer has a return of {reached:.0f} after {model.num_timesteps:,} steps.")
     return time.time() - start
 
 

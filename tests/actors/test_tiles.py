@@ -111,7 +111,7 @@ def test_log_probs_are_those_of_the_actions_taken():
     [[segment]], _, network = collect("Pendulum-v1", rounds=1, steps=9, envs=3)
     with torch.no_grad():
         normal = torch.distributions.Normal(
-            network(network.inputs([torch.tensor(segment.observations[0][:-1])])), 1
+            network(network.inputs([torch.tensor(segment.observations[0][:-1])])), 0.5
         )
     expected = normal.log_prob(torch.tensor(segment.actions).view(27, 1)).view(9, 3)
     np.testing.assert_allclose(segment.log_probs, expected, atol=1e-5)

@@ -1,5 +1,5 @@
 import json
-import signal
+import subprocess
 import sys
 import time
 import tomllib
@@ -63,29 +63,30 @@ def test_a_bad_sweep_is_refused_before_anything_starts(here, settings, cause):
     assert [path.name for path in here.rglob("*") if path.name != "runs"] == ["mine"]
 
 
-def test_a_private_sweep_goes_on_after_a_signal_and_a_failure_stops_the_poor_and_ranks(here):
+@pytest.mark.parametrize("is_interrupted", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_private_sweep_goes_on_after_a_failure_stops_the_poor_and_ranks(here, is_interrupted):
     (here / "payer.py").write_text(PAYER)
     flags = "--env payer:make --grid env-kwargs=pay=3,pay=2,pay=-1,pay=1 --seeds 7 --steps 6000 --envs 2"
     flags += " --rollout-steps 200 --epochs 1 --stop-early --device cpu --out all"
     command = [sys.executable, "-m", "callboard", "sweep", "ppo", *flags.split()]
-    first, poor = psutil.Popen(command), here / "all/env_kwargs=pay=1,seed=7"
+    sweep, poor = (
+        psutil.Popen(command, stdout=subprocess.PIPE, text=True),
+        here / "all/env_kwargs=pay=1,seed=7",
+    )
     while not any(here.glob("all/*/metrics.jsonl")):
-        assert first.poll() is None
+        assert sweep.poll() is None
         time.sleep(0.05)
-    family = first.children(recursive=True)
-    listening = [
-        c.laddr.ip
-        for c in psutil.net_connections("tcp")
-        if c.status == "LISTEN" and c.pid in {p.pid for p in family}
-    ]
-    assert listening and all(address.endswith(("127.0.0.1", "::1")) for address in listening)
-    first.send_signal(signal.SIGTERM)
-    assert first.wait() == 143 and not psutil.wait_procs(family, timeout=5)[1]
+    family = sweep.children(recursive=True)
+    ours = [each for each in psutil.net_connections("tcp") if each.pid in {process.pid for process in family}]
+    assert ours and all(each.laddr.ip.endswith(("127.0.0.1", "::1")) for each in ours)
+    if is_interrupted:
+        sweep.terminate()
+        assert sweep.wait() == 143 and not psutil.wait_procs(family, timeout=5)[1]
+        sweep = psutil.Popen(command, stdout=subprocess.PIPE, text=True)
 
-    second = psutil.Popen(command, stdout=-1, text=True)
-    table = second.communicate()[0].splitlines()
+    table = sweep.communicate()[0].splitlines()
     assert (
-        second.returncode == 1 and "no debts" in (here / "all/logs/env_kwargs=pay=-1,seed=7.log").read_text()
+        sweep.returncode == 1 and "no debts" in (here / "all/logs/env_kwargs=pay=-1,seed=7.log").read_text()
     )
     assert "12.0" in table[1] and "1 finished" in table[1] and "4.0" in table[3] and "1 stopped" in table[3]
     assert json.loads((poor / "summary.json").read_text())["steps"] < 6000

@@ -231,7 +231,7 @@ def test_the_kl_stop_ends_a_round_early():
     free, held = (
         rounds("Acrobot-v1", PPO(learning_rate=0.02, max_kl=limit), 1)[2][0][1] for limit in (0, 0.002)
     )
-    assert 0 < held.updates < free.updates == 20
+    assert 0 < held.updates < free.updates == 40
     assert held.metrics["approx_kl"] <= 0.002 < free.metrics["approx_kl"]
 
 

@@ -102,7 +102,7 @@ def test_a_default_run_stays_on_loopback_and_serves_its_metrics(start, here, mon
 @pytest.mark.parametrize(
     ("flags", "send", "number"),
     [
-        ("--env scripted:hanging --rollout-steps 30", os.killpg, signal.SIGTERM),
+        ("--env scripted:hanging --rollout-steps 30 --actors 1", os.killpg, signal.SIGTERM),
         ("--env scripted:hanging --rollout-steps 30 --actors 0", os.kill, signal.SIGINT),
     ],
 )
