@@ -69,6 +69,7 @@ def baselines(package, work, clock, subprocesses=False):
         cls, updates = library.DQN, int(work.rollout_steps * work.envs * work.updates_per_step)
         settings = {"batch_size": work.batch_size, "buffer_size": work.capacity}
         settings |= {"train_freq": work.rollout_steps, "gradient_steps": updates}
+        settings["exploration_initial_eps"] = 0.05  # Its final value. At 1 it would never call its network.
     model = cls(policy, env, **settings, policy_kwargs={"net_arch": list(work.hidden)}, device="cpu")
 
     def timed_train(*args, train=model.train, **options):
