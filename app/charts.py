@@ -66,12 +66,19 @@ def _short(text: str) -> str:
 
 
 def band(runs: list[History], x: str, y: Callable[[Line], float | None]) -> tuple[Array, Array]:
-    """Places `[P]`, and each run's value there, `[R, P]`, which is NaN where the run has none."""
+    """Places `[P]`, and each run's value there, `[R, P]`, which is NaN where the run has none.
+
+    A finished run keeps its last value. Or the mean would end with a jump to the one that ran longest.
+    """
     series = [[(line[x], value) for line in run.lines if (value := y(line)) is not None] for run in runs]
-    curves = [np.array(points).T for points in series if points]
-    places = np.unique([place for curve in curves for place in curve[0]])
+    places = np.unique([place for points in series for place, _ in points])
     places = places[np.linspace(0, len(places) - 1, min(len(places), POINTS)).round().astype(int)]
-    return places, np.array([np.interp(places, xs, ys, np.nan, np.nan) for xs, ys in curves])
+    values = []
+    for run, points in zip(runs, series, strict=True):
+        if points:
+            xs, ys = np.array(points).T
+            values.append(np.interp(places, xs, ys, np.nan, ys[-1] if run.state == "finished" else np.nan))
+    return places, np.array(values)
 
 
 def _curves(axes: Axes, groups: list[Group], y: Callable[[Line], float | None], name: str, x: str) -> None:

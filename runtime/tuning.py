@@ -84,6 +84,7 @@ class _Watch(tune.Trainable):
         if self.process:
             self.process.terminate()
             self.process.wait()
+            self.process = None  # Ray's signal could interrupt its finaliser at the exit, noisily.
 
 
 def _until_orphaned(job: Callable[[], object]) -> None:

@@ -61,10 +61,11 @@ def test_seeds_are_grouped_and_only_the_settings_that_differ_are_shown(here):
     assert all(link.startswith("#") for link in page.links)
 
 
-def test_a_band_holds_each_run_only_as_far_as_it_got(here):
-    runs = [histories.read(made_up(here / name, each)) for name, each in (("a", [1, 2, 3]), ("b", [5, 6]))]
+def test_a_band_keeps_a_finished_run_s_last_value_and_ends_any_other(here):
+    made = {"a": ([1, 2, 3], "finished"), "b": ([5, 6], "interrupted"), "c": ([7, 8], "finished")}
+    runs = [histories.read(made_up(here / name, *each)) for name, each in made.items()]
     places, values = charts.band(runs, "steps", histories.score)
-    np.testing.assert_array_equal([places, *values], [[10, 20, 30], [1, 2, 3], [5, 6, np.nan]])
+    np.testing.assert_array_equal([places, *values], [[10, 20, 30], [1, 2, 3], [5, 6, np.nan], [7, 8, 8]])
 
 
 def test_names_stay_text_in_every_format(here):
