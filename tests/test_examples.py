@@ -6,6 +6,7 @@ from pathlib import Path
 
 import mri
 import obstacle
+import pytest
 
 import callboard
 from callboard import cli
@@ -13,12 +14,14 @@ from callboard import cli
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_mri_policy_beats_every_fixed_way_of_choosing(here):
     scores = mri.main(steps=12_000, actors=0, device="cpu", quiet=True)
     assert scores.pop("Double DQN") > max(scores.values()) + 1
     assert (here / "mri.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_the_gan_keeps_both_ways_round_the_obstacle_and_plain_cloning_hits_it(here):
     shares = obstacle.main(updates=2_000, actors=0, device="cpu", quiet=True)
     assert min(shares["GAN-BC"]["left"], shares["GAN-BC"]["right"]) > 0.15 > shares["GAN-BC"]["hit"]

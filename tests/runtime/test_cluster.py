@@ -69,8 +69,15 @@ def quickly(monkeypatch, spare_workers):
     )
 
 
-@pytest.mark.parametrize("lag", [0, 1])
-@pytest.mark.parametrize(("env", "tile"), [("CartPole-v1", 2), ("Pendulum-v1", 4)])
+@pytest.mark.parametrize(
+    ("env", "tile", "lag"),
+    [
+        ("CartPole-v1", 2, 0),
+        ("Pendulum-v1", 4, 1),
+        pytest.param("CartPole-v1", 2, 1, marks=pytest.mark.slow),
+        pytest.param("Pendulum-v1", 4, 0, marks=pytest.mark.slow),
+    ],
+)
 def test_the_weights_are_the_same_with_any_number_of_actors(train, quickly, env, tile, lag):
     def summary(**settings):
         return train(env, envs=7, tile=tile, rollout_steps=60, steps=2000, **{"lag": lag} | settings).summary
@@ -89,7 +96,7 @@ def test_the_weights_are_the_same_with_any_number_of_actors(train, quickly, env,
     ("env", "algorithm", "settings"),
     [
         ("CartPole-v1", "ddqn", {"prioritised": True, "shards": 2, "capacity": 400, "epsilon_ladder": 3}),
-        (functools.partial(Shelf, "info"), "ddqn", {"lag": 2}),
+        pytest.param(functools.partial(Shelf, "info"), "ddqn", {"lag": 2}, marks=pytest.mark.slow),
         (lambda: gymnasium.make("CartPole-v1"), "reinforce", {"minibatch_size": 64}),
     ],
 )
@@ -126,6 +133,7 @@ def test_actors_record_and_evaluate_what_one_process_would(train, quickly):
         np.testing.assert_array_equal(first.observations, second.observations)
 
 
+@pytest.mark.slow
 def test_a_compiled_run_in_mixed_precision_is_the_same_on_ray_and_close_to_an_eager_one(train, quickly):
     wide = {"hidden": [256, 256], "batch_size": 128, "epsilon_floor": 1, "lag": 3, "steps": 320}
     local, remote, eager = (
@@ -174,6 +182,7 @@ def test_an_actor_s_failure_ends_the_run_with_its_cause_and_the_last_policy(trai
     assert summary["status"] == "failed" and 64 <= summary["steps"] <= 128
 
 
+@pytest.mark.slow
 def test_a_hang_that_python_cannot_interrupt_is_retried_and_then_ends_the_run(train, monkeypatch, capsys):
     monkeypatch.setattr(crew, "REPEATS", 1)
     with pytest.raises(RunError, match=r"2 actors in a row at round 2, so .*Steady.* seems to crash or hang"):
