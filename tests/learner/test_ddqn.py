@@ -59,7 +59,7 @@ def test_the_online_network_picks_and_the_target_network_values():
         ({}, False, "cpu"),
         ({"batch_size": 1, "max_grad_value": 0.05}, False, "cpu"),
         ({"tau": 0.3, "target_period": 1, "max_grad_norm": 0.2}, False, "cpu"),
-        ({"max_grad_norm": 0.2}, True, "cpu"),
+        pytest.param({"max_grad_norm": 0.2}, True, "cpu", marks=pytest.mark.slow),
         pytest.param({}, True, "cuda", marks=pytest.mark.gpu),
     ],
 )
