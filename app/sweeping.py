@@ -140,12 +140,9 @@ def _conclude(folder: Path, trials: list[str], stopped: list[str], failed: list[
 
 
 def _stopped(folder: Path) -> list[str]:
+    record = folder / run_folder.SWEEP
     with readable(folder):
-        return (
-            list(json.loads((folder / run_folder.SWEEP).read_bytes())["stopped"])
-            if (folder / run_folder.SWEEP).exists()
-            else []
-        )
+        return list(json.loads(record.read_bytes())["stopped"]) if record.exists() else []
 
 
 def _write(folder: Path, stopped: list[str]) -> None:

@@ -32,10 +32,8 @@ from callboard.runtime import cluster, crew, diagnosis, driver, ray_host
 
 @pytest.fixture(scope="module", autouse=True)
 def address():
-    import ray
-
     with cluster.embedded(cpus=8):
-        yield ray.get_runtime_context().gcs_address
+        yield cluster.address()
 
 
 @pytest.fixture(scope="module")
