@@ -152,9 +152,8 @@ class _Shell:
         import ray
 
         watchdog.beat(key, silence_seconds)
-        os.nice(niceness)  # For this thread alone, and those that it starts.
         gc.disable()  # Until it has started. Each full collection would walk all of torch.
-        self.name = name
+        self.name, self.niceness = name, niceness
         # Without glibc's fast bins, which it would sort anew for each large tensor, updates are faster.
         ctypes.CDLL(None).mallopt(M_MXFAST, 0)
         self.fault: Exception | None = None
@@ -175,6 +174,8 @@ class _Shell:
             if method == "start":
                 gc.freeze()
                 gc.enable()
+                # For this thread, and those that it starts. Any sooner, a busy node would starve its imports.
+                os.nice(self.niceness)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -27,13 +28,19 @@ from sleepers import Sleeper
 import callboard
 from callboard import InputError, RunError
 from callboard.core.networks import PolicyNetwork, has_bfloat16
-from callboard.runtime import cluster, crew, diagnosis, driver, ray_host
+from callboard.runtime import cluster, crew, diagnosis, driver, ray_host, watchdog
 
 
 @pytest.fixture(scope="module", autouse=True)
 def address():
     with cluster.embedded(cpus=8):
         yield cluster.address()
+
+
+@pytest.fixture(autouse=True)
+def patiently(monkeypatch):
+    """These runs are so short that they could end before a slow actor has joined."""
+    monkeypatch.setattr(watchdog, "PATIENCE_SECONDS", 120)
 
 
 @pytest.fixture(scope="module")
@@ -201,6 +208,22 @@ def test_a_frozen_actor_is_replaced_and_the_weights_are_the_same(train, capsys):
     assert (summary["weights_sha256"], summary["exact"]) == (train(**settings).policy.sha256, True)
     assert "which was silent for 3 s. Rebuilding its" in capsys.readouterr().err
     frozen[0].wait(10)
+
+
+def test_an_actor_gives_way_to_the_learner_once_it_has_started(train, here):
+    def make():
+        with (here / "log").open("a") as log:
+            print(os.nice(0), file=log)
+        return Steady()
+
+    def encoder():
+        with (here / "start").open("a") as log:
+            print(os.nice(0), file=log)
+        return torch.nn.Flatten()
+
+    train(make, encoder=encoder, actors=1)
+    at_work, at_start = ({*map(int, (here / name).read_text().split())} for name in ("log", "start"))
+    assert max(at_work) > max(at_start) == min(at_start)
 
 
 def test_a_role_that_fits_no_node_says_so_and_fails_in_time(train, capsys):
