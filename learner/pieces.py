@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+# Adam's moments for a dead unit would decay into subnormal numbers and stay there, where a CPU is slow.
+NEGLIGIBLE = 1e-30
+
 
 class Flat:
     """A module as a function of one vector, so that clipping and Adam are each a single pass.
@@ -91,8 +94,8 @@ class Adam(NamedTuple):
         epsilon: float = 1e-8,
     ) -> Adam:
         steps = self.steps + 1
-        mean = betas[0] * self.mean + (1 - betas[0]) * gradients
-        square = betas[1] * self.square + (1 - betas[1]) * gradients.square()
+        mean = (betas[0] * self.mean + (1 - betas[0]) * gradients).hardshrink(NEGLIGIBLE)
+        square = (betas[1] * self.square + (1 - betas[1]) * gradients.square()).clamp(min=NEGLIGIBLE)
         corrections = [1 / (1 - beta**steps) for beta in betas]
         change = mean * (rate * corrections[0]) / ((square * corrections[1]).sqrt() + epsilon)
         return Adam(self.parameters - change, mean, square, steps)

@@ -1,7 +1,7 @@
 """Send each matrix product of a compiled step to the fastest CPU kernel, judged by its shape alone.
 
-Torch's own product is MKL's, which runs at half of oneDNN's speed on AMD processors and has the smaller
-overhead everywhere. A product with one tiny side is fastest as plain loops, fused with what is around it.
+Torch's own product is MKL's, which has the smaller overhead, but leaves the AVX-512 of AMD processors unused.
+oneDNN's does use it. A product with one tiny side is fastest as plain loops, fused with what is around it.
 """
 
 import contextlib
@@ -16,6 +16,10 @@ from torch import Tensor
 
 LARGE = 2_000_000  # Multiplications at which oneDNN has won back its overhead.
 THIN, TINY = 32, 8
+
+
+def has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def decompositions(precision: torch.dtype) -> dict[Any, Callable[..., Any]]:
@@ -34,7 +38,8 @@ def decompositions(precision: torch.dtype) -> dict[Any, Callable[..., Any]]:
 def _product(precision: torch.dtype, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     """NotImplemented leaves it as it is."""
     (rows, inner), columns = left.shape, right.shape[1]
-    if left.dtype == torch.float32 and min(rows, inner, columns) >= THIN and rows * inner * columns >= LARGE:
+    is_large = min(rows, inner, columns) >= THIN and rows * inner * columns >= LARGE
+    if is_large and left.dtype == torch.float32 and has_avx512():
         factors = left.to(precision), right.t().to(precision)
         result = torch.ops.mkldnn._linear_pointwise(*factors, None, "none", [], "").float()
     elif inner <= TINY:

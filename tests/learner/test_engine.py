@@ -25,6 +25,12 @@ WAYS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def with_onednn(monkeypatch):
+    """Its product runs on any processor, and is only slower on some."""
+    monkeypatch.setattr(products, "has_avx512", lambda: True)
+
+
 class Toy:
     """Its products are large enough to reach both of the rewrites in `products`."""
 
@@ -187,6 +193,20 @@ def test_each_kernel_for_a_product_gives_the_product(shape, precision):
     result = products.decompositions(precision)[torch.ops.aten.mm.default](left, right)
     is_rounded = precision == torch.bfloat16 and inner == 256
     assert_close(result.double(), left.double() @ right.double(), rtol=0, atol=0.4 if is_rounded else 1e-4)
+
+
+def test_without_avx512_a_large_product_stays_torch_s_own(monkeypatch):
+    monkeypatch.setattr(products, "has_avx512", lambda: False)
+    product = products.decompositions(torch.float32)[torch.ops.aten.mm.default]
+    assert product(torch.ones(128, 256), torch.ones(256, 100)) is NotImplemented
+
+
+def test_adam_s_moments_never_become_subnormal_and_a_nan_stays_one():
+    adam, rate = Adam.start(torch.zeros(2)), torch.tensor(1e-3)
+    for gradients in (torch.tensor([1.0, torch.nan]), *torch.zeros(1000, 2)):
+        adam = adam.step(gradients, rate, betas=(0.9, 0.9))
+        for moment in (adam.mean, adam.square):
+            assert not 0 < moment[0] < torch.finfo().tiny and moment[1].isnan()
 
 
 def test_only_a_long_run_is_worth_compiling():
