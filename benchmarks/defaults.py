@@ -22,6 +22,9 @@ ENVS = {  # With the episodes that score a policy.
     "Reacher-v5": 100,
     "Swimmer-v5": 10,
     "Ant-v5": 10,
+    "BipedalWalker-v3": 10,
+    "MountainCarContinuous-v0": 10,
+    "FrozenLake8x8-v1": 500,
 }
 
 

@@ -21,6 +21,7 @@ from pathlib import Path
 
 import filelock
 import h5py
+import numpy as np
 from scipy import stats
 
 LANDER, SEEDS = "LunarLanderContinuous-v3", [101, 102, 103]
@@ -102,6 +103,14 @@ def score(folder, row, seed, flags="", episodes=20):
     return remembered(Path(f"{run}.json"), job)
 
 
+def on_the_way(run):
+    """The training return, averaged over the run's steps. It shows a slower start, which a score hides."""
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    curve = [(line["steps"], line["episode_return"]) for line in lines if "episode_return" in line]
+    steps, returns = zip(*curve, strict=True)
+    return np.interp(np.linspace(0, steps[-1], 1000), steps, returns).mean()
+
+
 def difference(ours, theirs):
     """Of the means, with Welch's 95% interval."""
     gap = statistics.fmean(ours) - statistics.fmean(theirs)
@@ -119,9 +128,14 @@ def main():
     options, missed = parser.parse_args(), False
     options.folder.mkdir(parents=True, exist_ok=True)
 
+    def seeds(row):
+        return options.seeds or SEEDS[: 1 if "ALE/" in row else None]
+
     def submit(row, flags):
-        seeds = options.seeds or SEEDS[: 1 if "ALE/" in row else None]
-        return [pool.submit(score, options.folder, row, seed, flags) for seed in seeds]
+        return [pool.submit(score, options.folder, row, seed, flags) for seed in seeds(row)]
+
+    def ways(row, flags):
+        return [on_the_way(run_folder(options.folder, row, seed, flags)) for seed in seeds(row)]
 
     pool = ThreadPoolExecutor(options.processes)
     jobs = {(row, flags): submit(row, flags) for row in options.rows for flags in ["", *options.flags]}
@@ -132,6 +146,8 @@ def main():
             if flags:
                 plain = [future.result() for future in jobs[row, ""]]
                 verdict = f"; without the flags, the mean changes by {difference(plain, scores)}"
+                if not row.startswith("gan-bc"):
+                    verdict += f", and on the way by {difference(ways(row, ''), ways(row, flags))}"
             elif mark is not None:
                 missed |= median < mark
                 verdict = f"; mark {mark} {'reached' if median >= mark else 'MISSED'}"
