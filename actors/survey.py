@@ -14,6 +14,7 @@ from callboard.core.errors import InputError
 from callboard.core.spaces import MASK_KEY, ActionMap, Array, Spaces
 
 FEWEST_STEPS, MOST_STEPS = 4, 40  # A game's picture can stand still for a while.
+NARROWEST_VECTOR = 8  # Below it, a cheap vector's overhead costs more than its separate environments would.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,9 @@ def trial(source: Source, native: bool) -> Iterator[Trial]:
         yield Trial(source, env, native)
 
 
-def survey(source: Source, native: bool) -> Survey:
+def survey(source: Source, native: bool | None, envs: int) -> Survey:
+    if native is None:
+        native = envs >= NARROWEST_VECTOR or describe(source, native=False)[0].has_images
     spaces, native = describe(source, native)
     first, second = (list(_opening(source, native)) for _ in range(2))
     bits = [[array.tobytes() for step in opening for array in step] for opening in (first, second)]

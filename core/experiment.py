@@ -26,7 +26,9 @@ class Experiment:
     max_lag: int = setting(
         4, "with free pacing, the most rounds by which a segment may be late", min=1, max=1_024
     )
-    native: bool = setting(True, "use the environment's native vector form, where it has one")
+    native: bool | None = setting(
+        None, "use the environment's native vector form, if any (default: from 8 envs on, or with images)"
+    )
     tile: int | None = setting(
         None,
         "rows in each call of the acting network, and the width of a native vector "

@@ -166,8 +166,9 @@ class Dueling(nn.Linear):
         super().__init__(width, 1 + actions)
 
     def forward(self, features: Tensor) -> Tensor:
-        value, advantages = super().forward(features).split([1, self.out_features - 1], dim=1)
-        return torch.add(value, advantages - advantages.mean(1, keepdim=True))
+        actions = self.out_features - 1
+        value, advantages = super().forward(features).split_with_sizes([1, actions], 1)
+        return torch.sub(value, advantages.sum(1, keepdim=True), alpha=1 / actions) + advantages
 
 
 class PolicyNetwork(nn.Module):

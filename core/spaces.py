@@ -121,6 +121,10 @@ class Spaces:
         """The leaves that a network reads."""
         return self.observation[:-1] if self.mask else self.observation
 
+    @property
+    def has_images(self) -> bool:
+        return any(leaf.kind == "image" for leaf in self.observation)
+
     @classmethod
     def describe(
         cls, observation: gymnasium.Space[Any], action: gymnasium.Space[Any], mask: MaskPlace = ""
@@ -210,7 +214,7 @@ class ActionMap:
         self.bounded = (np.abs(low) < 1e15) & (np.abs(high) < 1e15)
         start, stop = np.where(self.bounded, low, -1), np.where(self.bounded, high, 1)
         self.scale = np.ones(leaf.size) if self.is_choice else (stop - start) / 2
-        self.centre = low if self.is_choice else np.clip((stop + start) / 2, low, high)
+        self.centre = low.astype(int) if self.is_choice else np.clip((stop + start) / 2, low, high)
         self.low, self.high = np.clip([low, high], np.array(within.low, float), np.array(within.high, float))
 
     def __call__(self, actions: Array) -> Array:

@@ -53,16 +53,15 @@ def _set(nodes: Array, starts: Array, slots: Array, weights: Array) -> None:
 
 @numba.njit(cache=True)
 def _find(nodes: Array, starts: Array, targets: Array) -> Array:
-    places, left = np.zeros(len(targets), np.int64), targets.copy()
+    places, left, begins = np.zeros(len(targets), np.int64), targets.copy(), np.zeros(FAN_OUT)
     for level in range(1, len(starts) - 1):
+        children = nodes[starts[level] : starts[level + 1]].reshape(-1, FAN_OUT)
         for i in range(len(places)):
-            first = starts[level] + places[i] * FAN_OUT
-            chosen, skipped, running = 0, 0.0, 0.0
-            for child in range(FAN_OUT):  # The last child with weight that begins at or below the target.
-                weight = nodes[first + child]
-                is_reached = (weight > 0) & (running <= left[i])
-                chosen = child if is_reached else chosen
-                skipped = running if is_reached else skipped
-                running += weight
-            places[i], left[i] = places[i] * FAN_OUT + chosen, left[i] - skipped
+            weights, target, chosen, running = children[places[i]], left[i], 0, 0.0
+            for child in range(1, FAN_OUT):  # Counting needs no branch, which would be mispredicted.
+                begins[child] = running = running + weights[child - 1]
+                chosen += running <= target
+            while chosen and not weights[chosen]:  # Rounding can carry a target past the last weight.
+                chosen -= 1
+            places[i], left[i] = places[i] * FAN_OUT + chosen, target - begins[chosen]
     return places

@@ -78,7 +78,7 @@ class Plan:
 def plan(
     algorithm: Algorithm, source: Source | None, experiment: Experiment, earlier: Policy | None = None
 ) -> Plan:
-    surveyed = survey(source, experiment.native) if source else None
+    surveyed = survey(source, experiment.native, experiment.envs) if source else None
     dataset = loaded = None
     if experiment.dataset is not None:
         dataset = datasets.open_dataset(experiment.dataset)
@@ -145,7 +145,7 @@ def algorithm_name(cls: Any) -> str:
 def _task(
     algorithm: Algorithm, experiment: Experiment, surveyed: Survey, rows: int, earlier: Policy | None
 ) -> Task:
-    has_images = any(leaf.kind == "image" for leaf in surveyed.spaces.observation)
+    has_images = surveyed.spaces.has_images
     encoder = names.resolve(experiment.encoder)  # One on a GPU would give each actor a CUDA context.
     task = Task(
         spaces=surveyed.spaces,

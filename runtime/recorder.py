@@ -95,8 +95,8 @@ def _played(actors: list[Process], player: evaluation.Player, policy: Policy) ->
     """The episodes in order, with two calls queued for each actor."""
     starting = [actor.call("start", player.source, policy.spec, False, player.plan) for actor in actors]
     lanes = results(actors, starting)[0]
-    has_images = any(leaf.kind == "image" for leaf in policy.spec.spaces.features)
-    size = min(IMAGE_EPISODES if has_images else evaluation.WIDTH, -(-len(lanes) // len(actors)))
+    most = IMAGE_EPISODES if policy.spec.spaces.has_images else evaluation.WIDTH
+    size = min(most, -(-len(lanes) // len(actors)))
     weights = wire.encode(Weights(0, policy.arrays))
     queued: deque[tuple[Process, Pending]] = deque()
     for actor, first in zip(itertools.cycle(actors), range(0, len(lanes), size)):

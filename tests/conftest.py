@@ -45,7 +45,7 @@ def train(here):
 
     def train(env="CartPole-v1", algorithm="ppo", **settings):
         small = ({} if algorithm == "gan-bc" else {"steps": 256, "envs": 4}) | SMALL.get(algorithm, {})
-        local = {"actors": 0, "device": "cpu", "quiet": True}
+        local = {"actors": 0, "device": "cpu", "quiet": True, "native": True}
         return callboard.train(algorithm, env, **small | local | settings)
 
     return train

@@ -11,7 +11,7 @@ from scripted import Counting, demonstrations
 from torch import nn
 
 import callboard
-from callboard import InputError
+from callboard import InputError, training
 
 
 class Encoder(nn.Module):
@@ -126,3 +126,17 @@ def test_evaluation_beside_training_keeps_the_best_and_changes_nothing(train, al
     last = json.loads((examined.folder / "metrics.jsonl").read_text().splitlines()[-1])
     assert best == examined.summary["best_evaluation"]["mean_return"] == last["best_eval_return"]
     assert last["eval_return"] == callboard.evaluate(examined.folder, episodes=3).mean_return <= best
+
+
+@pytest.mark.parametrize(
+    ("env", "envs", "native", "is_used"),
+    [
+        ("CartPole-v1", 7, None, False),
+        ("CartPole-v1", 8, None, True),
+        ("CartPole-v1", 1, True, True),
+        ("ALE/Pong-v5", 1, None, True),
+    ],
+)
+def test_a_narrow_native_vector_is_used_only_for_images_or_on_request(env, envs, native, is_used):
+    plan, *_ = training.prepare("ppo", env, envs=envs, native=native)
+    assert plan.task.native == plan.config["native"] == is_used
