@@ -241,7 +241,7 @@ class Shades(Match):
 def source_and_task(env, algorithm=None, **experiment):
     source = sources.find(sources.Environment(env=env))
     return source, plan(
-        algorithm or callboard.PPO(), source, Experiment(**{"compile": False} | experiment)
+        algorithm or callboard.PPO(), source, Experiment(**{"compile": False, "native": True} | experiment)
     ).task
 
 

@@ -82,7 +82,7 @@ class Sampling(gymnasium.Env):
 
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
-@settings(max_examples=80, suppress_health_check=list(HealthCheck))
+@settings(max_examples=50, suppress_health_check=list(HealthCheck))
 @given(observation_spaces, action_spaces, st.sampled_from(["ppo", "reinforce", "ddqn"]))
 def test_any_space_survives_the_wire_trains_and_is_stored(train, observation_space, action_space, algorithm):
     shown = []

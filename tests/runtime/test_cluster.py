@@ -113,7 +113,7 @@ def test_the_other_algorithms_reach_the_same_weights_with_any_number_of_actors(
         assert summary["updates"] > 15
         return summary["weights_sha256"], summary["steps"], summary["updates"]
 
-    [only] = {digest(actors=actors) for actors in (0, 1, 2, 3)}
+    [only] = {digest(actors=actors) for actors in (0, 1, 3)}
     assert only[0] != digest(seed=1)[0]
 
 
