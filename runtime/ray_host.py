@@ -156,6 +156,8 @@ class _Shell:
         self.name, self.niceness = name, niceness
         # Without glibc's fast bins, which it would sort anew for each large tensor, updates are faster.
         ctypes.CDLL(None).mallopt(M_MXFAST, 0)
+        # OpenMP's idle threads would spin for milliseconds, on cores that actors could use.
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
         self.fault: Exception | None = None
         try:
             for each in ray.get(luggage):
