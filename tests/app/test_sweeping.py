@@ -105,6 +105,6 @@ def test_trials_with_actors_take_turns_on_a_cluster_that_has_room_for_one(train)
         summary = json.loads((run.folder / "summary.json").read_text())
         assert (summary["actors"], summary["weights_sha256"]) == (
             1,
-            train(seed=run.settings["seed"]).policy.sha256,
+            train(seed=run.settings["seed"], native=None).policy.sha256,
         )
     assert len(group.runs) == 2
