@@ -97,21 +97,20 @@ def trial(source: Source, native: bool) -> Iterator[Trial]:
 
 
 def survey(source: Source, native: bool | None, envs: int) -> Survey:
-    if native is None:
-        native = envs >= NARROWEST_VECTOR or describe(source, native=False)[0].has_images
-    spaces, native = describe(source, native)
+    is_narrow = native is None and envs < NARROWEST_VECTOR
+    spaces, native = describe(source, native is not False, only_for_images=is_narrow)
     first, second = (list(_opening(source, native)) for _ in range(2))
     bits = [[array.tobytes() for step in opening for array in step] for opening in (first, second)]
     histories = [np.stack([step[index] for step in first]) for index in range(len(spaces.observation))]
     return Survey(spaces, native, bits[0] == bits[1], tuple(map(_stack_axis, histories)))
 
 
-def describe(source: Source, native: bool) -> tuple[Spaces, bool]:
+def describe(source: Source, native: bool, *, only_for_images: bool = False) -> tuple[Spaces, bool]:
     """The spaces, and whether the native vector form is used. With an action mask it is not."""
     native = source.vector_only or (native and source.make_vector is not None)
     if not source.vector_only:
         with trial(source, native=False) as single:
-            if single.spaces.mask or not native:
+            if single.spaces.mask or not native or (only_for_images and not single.spaces.has_images):
                 return single.spaces, False
     with trial(source, native=True) as vector:
         if vector.spaces.mask or MASK_KEY in vector.info:
