@@ -1,4 +1,4 @@
-"""Send each matrix product of a compiled step to the fastest CPU kernel, judged by its shape alone.
+"""Send each matrix product of a compiled step to the fastest CPU kernel, by its shape and the processor.
 
 Torch's own product is MKL's, which has the smaller overhead, but leaves the AVX-512 of AMD processors unused.
 oneDNN's does use it. A product with one tiny side is fastest as plain loops, fused with what is around it.
